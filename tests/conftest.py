@@ -1,0 +1,48 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+from safetensors import safe_open
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")
+
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["RETINA_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """The folder of real sample data, which is not distributed with the project."""
+    folder = Path(os.environ.get("RETINA_TEST_DATA", ROOT.parent / "shared" / "data"))
+    if not folder.is_dir():
+        stop = pytest.fail if os.environ.get("RETINA_REQUIRE_DATA") else pytest.skip
+        stop(f"no real data in {folder}; set RETINA_TEST_DATA")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def golden():
+    """Loads the tensors and the settings of one file of the authors' outputs."""
+
+    def load(name):
+        with safe_open(ROOT / "tests" / "golden" / f"{name}.safetensors", "pt") as file:
+            return {k: file.get_tensor(k) for k in file.keys()}, json.loads(
+                file.metadata()["config"]
+            )  # noqa: SIM118
+
+    return load
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
