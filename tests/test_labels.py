@@ -97,6 +97,11 @@ VARIATIONS = {
     "another computer's paths": CLEAN.replace("\n0", "\nD:\\study\\images\\0"),
     "decomposed accents": CLEAN.replace("é", "e\u0301"),
     "an unnamed index": "".join(f"{i or ''},{line}\n" for i, line in enumerate(CLEAN.split())),
+    "a row of totals": CLEAN + "Total,,,1,4,\n",
+    "a code fence": f"```csv\n{CLEAN}```\n",
+    "exponents": CLEAN.replace(",1,0,", ",1.000e+00,0.000e+00,"),
+    "full-width digits": CLEAN.replace(",4,", ",４,").replace(",2,", ",２,"),
+    "invisible characters": CLEAN.replace("dense", "dense\u200b"),
     "a repeated header": CLEAN + CLEAN.split()[0],
 }
 
@@ -190,6 +195,11 @@ def test_one_name_in_two_splits_is_two_images(read, clinic):
         read("image,amd\n1.png,0\n")
 
 
+def test_a_frame_of_a_file(read, clinic):
+    touch(clinic, "images/exam.dcm")
+    assert read("image,amd\nexam.dcm#2,1\n")["image"][0] == str(clinic / "images/exam.dcm#2")
+
+
 def test_a_folder_with_several_tables(clinic):
     (clinic / "train.csv").write_text("image,amd\n007,1\n")
     (clinic / "test.csv").write_text("image,amd\n008,0\n")
@@ -205,7 +215,7 @@ def test_a_folder_with_several_tables(clinic):
     ("names", "labels", "splits"),
     [
         (["AMD/a.JPG", "normal/p1/a.png", "AMD/._a.JPG", "AMD/a.txt"], ["AMD", "normal"], [NA] * 2),
-        (["x/x/0/a.jpg", "x/x/2/b.jpg", "__MACOSX/x/a.jpg"], [0, 2], [NA] * 2),
+        (["x/x/0/a.jpg", "x/x/2/b.jpg", "__MACOSX/x/._a.jpg"], [0, 2], [NA] * 2),
         (["Train/no/a.jpg", "valid/Yes/a.jpg"], [0, 1], ["train", "val"]),
         (["dme/test/a.jpg", "ok/train/a.jpg"], ["dme", "ok"], ["test", "train"]),
         (["test/dme/a.jpg", "test/ok/a.jpg"], ["dme", "ok"], ["test", "test"]),

@@ -90,6 +90,8 @@ _YES = ["1", "yes", "y", "true", "positive", "pos", "present"]
 _NO = ["0", "no", "n", "false", "negative", "neg", "absent"]
 FLAGS = dict.fromkeys(_YES, "1") | dict.fromkeys(_NO, "0")
 WHOLE = re.compile(r"([+-]?[0-9]{1,18})(?:\.0+|,00?)?")  # "1,000" may be a thousand
+_EXPONENT = re.compile(r"[+-]?[0-9](\.[0-9]+)?[eE]\+?0+[0-9]?")  # as numpy.savetxt writes
+_INVISIBLE = re.compile(r"[\x00\u200b\ufeff]")
 
 
 def _recode(column: pd.Series, meaning: Mapping[str, str | None]) -> pd.Series:
@@ -101,7 +103,7 @@ def one_spelling(column: pd.Series) -> pd.Series:
     commonest: dict[str, str] = {}
     meaning = {}
     for text, _ in Counter(column.dropna().tolist()).most_common():
-        tidy = " ".join(unicodedata.normalize("NFC", text).split())
+        tidy = " ".join(unicodedata.normalize("NFKC", _INVISIBLE.sub("", text)).split())
         key = tidy.casefold()
         meaning[text] = None if key in _BLANKS else commonest.setdefault(key, tidy)
     return _recode(column, meaning)
@@ -173,7 +175,8 @@ def clean_labels(column: pd.Series, minus_one: str | None = None) -> pd.Series:
     column = one_spelling(column)
     meaning = {}
     for text in column.dropna().unique():
-        whole = WHOLE.fullmatch(text.replace("−", "-"))
+        number = str(float(text)) if _EXPONENT.fullmatch(text) else text.replace("−", "-")
+        whole = WHOLE.fullmatch(number)
         meaning[text] = str(int(whole[1])) if whole else text
     if all(value.casefold() in FLAGS or value == "-1" for value in meaning.values()):
         meaning = {text: FLAGS.get(value.casefold(), value) for text, value in meaning.items()}
