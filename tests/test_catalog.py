@@ -427,8 +427,9 @@ def test_the_odir_rule_agrees_with_the_samples_and_the_patients_flags(fundus, re
     shared = table.index.intersection(sample.index)
     assert len(shared) > 250
     ours, theirs = (encode(rows.loc[shared], SCREENING_TASKS) for rows in (table, sample))
-    # The sample has one label blanked because two copies of the photograph disagree on it.
-    assert theirs[ours != theirs].tolist() == [-1]
+    # The sample blanks labels on which copies of a photograph disagree.
+    assert set(theirs[ours != theirs]) == {-1}
+    assert shared[(ours != theirs).any(axis=1)].tolist() == ["32_right.jpg"]
     assert table.groupby("patient")["split"].nunique().max() == 1
     flags = pd.read_csv(fundus / "odir/full_df.csv", dtype={"ID": str}).set_index("ID")
     for name, letter in zip(SCREENING[1:], "GCAHMD", strict=True):

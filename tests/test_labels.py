@@ -91,6 +91,7 @@ VARIATIONS = {
     "written blanks": CLEAN.replace(",,", ",N/A,"),
     "other headers": CLEAN.replace("image,patient", "File Name,Subject ID").replace("dr_", "DR "),
     "other split names": CLEAN.replace("train", "Training").replace("val", "validation"),
+    "a split under any header": CLEAN.replace("split", "Usage"),
     "no extensions": CLEAN.replace(".jpg", ""),
     "lost zeros": CLEAN.replace(".jpg", "").replace("007", "7"),
     "backslashes": CLEAN.replace("\n0", "\nimages\\0"),

@@ -173,7 +173,7 @@ _CAT_FOLDERS = Names(
 CATALOG["kaggle_cat"] = Entry(
     "Kaggle-CAT",
     "https://www.kaggle.com/datasets/jr2ngb/cataractdataset",
-    "confirmed",
+    "labels confirmed",
     "The folder is the label. The retina disease folder is negative for all three tasks.",
     _binary("normal", "glaucoma", "cataract"),
     [[Part("2_cataract", _CAT_FOLDERS, ".", 601)]],

@@ -144,7 +144,7 @@ def find_dataset(name: str, root: str | Path, partial: bool = False, seed: int =
 def recognise(folder: Path) -> pd.DataFrame | None:
     """The label table of the one catalogued dataset below an absolute path, or None."""
     own = {str(path) for path in labels_files(folder)}
-    survey, found = Survey(folder), {}
+    survey, found = Survey(folder, deepest=0) if own else Survey(folder), {}
     for name, entry in CATALOG.items():
         anchors = (
             str(path) for parts in entry.layouts for p in parts for path in survey.find(p.anchor)

@@ -110,8 +110,15 @@ def _find_pictures(frame: pd.DataFrame, path: Path) -> list[str]:
     return [file or index.as_written(name) for file, name in zip(found, names, strict=True)]
 
 
+def _holds_splits(column: pd.Series) -> bool:
+    return any(column) and all(split_named(text) for text in column.unique() if text)
+
+
 def _from_sheet(path: Path, minus_one: str | None, split: str | None = None) -> pd.DataFrame:
     sheet = _named_columns(path)
+    for name in sheet:  # a column of train and test is the split, whatever its header
+        if "split" not in sheet and name not in RESERVED and _holds_splits(sheet[name]):
+            sheet = sheet.rename(columns={name: "split"})
     with naming(path):
         frame = pd.DataFrame({name: _clean(sheet[name], minus_one) for name in sheet})
         if "split" not in frame:

@@ -29,13 +29,13 @@ MAX_SUBFOLDERS = 1_000  # a folder with more has one per patient, and no label f
 class Survey:
     """The names of the files and folders below a root, gathered once and searched many times."""
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, deepest: int = MAX_DEPTH) -> None:
         self._places = defaultdict(list)
         seen = set()
         for parent, folders, files in os.walk(root, followlinks=True):
             real = os.path.realpath(parent)
             depth = parent.removeprefix(str(root)).count(os.sep)
-            if real in seen or depth >= MAX_DEPTH or len(folders) > MAX_SUBFOLDERS:
+            if real in seen or depth >= deepest or len(folders) > MAX_SUBFOLDERS:
                 folders.clear()
             seen.add(real)
             folders[:] = sorted(name for name in folders if not name.startswith((".", "__")))

@@ -59,8 +59,9 @@ class PictureIndex:
 
     def find(self, name: str, split: str | None = None) -> str | None:
         """The one file that a name fits, or None. A split settles a name that recurs in each."""
-        if os.path.isfile(path := self.as_written(name)):
-            return path
+        for usual in (name, f"images/{name}"):  # these need no search
+            if os.path.isfile(path := self.as_written(usual)):
+                return path
         *folders, last = _parts(name)
         named = self._by_name.get((True, last)) or self._by_name.get((False, _unpadded(last)), [])
         fits = [(path, above) for path, above in named if _same_ending(above, folders)]
