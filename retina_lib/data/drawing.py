@@ -173,7 +173,7 @@ def _diabetic_retinopathy(eye: _Eye, rng: np.random.Generator, grade: int) -> No
     if grade >= 4:
         steps = 0.028 * np.exp(1j * rng.normal(0, 0.9, (8, 12)).cumsum(axis=1) + 6j * rng.random())
         tangle = eye.disc - 0.3j + steps.cumsum(axis=1)
-        eye.paint(eye.strokes([(tangle, 0.008)]), (0.5, 0.03, 0.03), 1, "new_vessels")
+        eye.paint(eye.strokes([(tangle, 0.009)]), (0.4, 0.02, 0.02), 1, "new_vessels")
         pool = complex(rng.uniform(-0.25, 0.25), rng.uniform(0.38, 0.48))
         layer = eye.spot(pool, rng.uniform(0.28, 0.35)) * (eye.z.imag > pool.imag)
         eye.paint(layer, (0.2, 0, 0.02), 0.97, "haemorrhage")

@@ -61,7 +61,7 @@ def _explained(name: str | Path) -> Iterator[None]:
         reason = "it is not an intact JPEG, PNG, TIFF, WebP, BMP or DICOM file."
         raise BadImage(name, "unreadable", reason) from None
     except Exception as error:
-        if re.search("truncated|less than expected", str(error), re.IGNORECASE):
+        if re.search("truncated|less than expected|cannot reshape", str(error), re.IGNORECASE):
             raise BadImage(name, "truncated", "the file ends early. Copy it again.") from error
         raise BadImage(name, "unreadable", " ".join(str(error).split())) from error
 
@@ -129,7 +129,9 @@ def _read_picture(path: Path, frame: int, at_least: int | None) -> Image.Image:
         picture.info["reduced"] = picture.width < full_width
         ImageOps.exif_transpose(picture, in_place=True)
     if picture.mode.startswith(("I", "F")):
-        return Image.fromarray(to_uint8(np.asarray(picture)))
+        grey = to_uint8(np.asarray(picture))
+        white_is_zero = picture.format == "TIFF" and picture.tag_v2.get(262) == 0
+        return Image.fromarray(255 - grey if white_is_zero else grey)
     if picture.has_transparency_data:
         black = Image.new("RGBA", picture.size, "black")
         return Image.alpha_composite(black, picture.convert("RGBA"))

@@ -23,7 +23,7 @@ from .images import BadImage, decode, frame_names
 from ..errors import InputError
 
 # %% ../../nbs/data/prepare.ipynb #f79aabd2
-PREPARATION_REVISION = 1  # raise it whenever reading, cropping or resizing gives other pixels
+PREPARATION_REVISION = 2  # raise it whenever reading, cropping or resizing gives other pixels
 MAX_SIZE = 4096
 
 
