@@ -86,7 +86,7 @@ class PSScreenV2(PSScreen):
                 reports = [site.report() for site in self.perturbations]
                 for key in reports[0]:
                     extra[key] = torch.cat([each[key].flatten() for each in reports]).float().mean()
-                if "adversary" in self.groups():
+                if any(p.requires_grad for p in self.perturbations.parameters()):
                     extra["adversary"] = -terms["known"]
         return self.total(lesson, terms) | extra
 

@@ -134,6 +134,12 @@ def _run(network: Any, name: str, x: Tensor) -> Tensor:
     embeds = name == "patch_embed" and isinstance(network, timm.models.VisionTransformer)
     return network._pos_embed(x) if embeds else x
 
+# %% ../../nbs/models/backbones.ipynb #ac1c235f
+def _late_norm(network: Any) -> list[str]:
+    if isinstance(network, timm.models.VisionTransformer):
+        return ["fc_norm"]
+    return ["head.norm"] if isinstance(network, timm.models.ConvNeXt) else []
+
 # %% ../../nbs/models/backbones.ipynb #2047e8d9
 class Backbone(nn.Module):
     """A timm network that turns images in [0, 1] into its last feature map, of `width` channels.
@@ -161,7 +167,7 @@ class Backbone(nn.Module):
         stages = _stages(self.network)
         calls = _chain(self.network, stages, image_size)
         wanted = [*stages, "conv1", "maxpool"] if stem_sites else stages
-        self.chain = [call.name for call in calls]
+        self.chain = [call.name for call in calls] + _late_norm(self.network)
         self.sites = [name for name in self.chain if name in wanted]
         self.channels = [
             _to_map(self.network, c.output).shape[1] for c in calls if c.name in wanted
@@ -180,7 +186,9 @@ class Backbone(nn.Module):
 
     def finish(self, x: Tensor, perturbations: Sequence[Callable] | nn.ModuleList = ()) -> Tensor:
         """The last map from the output of `start`, with no perturbation or one for each site."""
-        after = dict(zip(self.sites, perturbations, strict=True)) if len(perturbations) else {}
+        after: dict[str, Any] = (
+            dict(zip(self.sites, perturbations, strict=True)) if len(perturbations) else {}
+        )
         for i, name in enumerate(self.chain[self.chain.index(self.sites[0]) :]):
             x = _run(self.network, name, x) if i else x
             x = _perturb(self.network, x, after[name]) if name in after else x

@@ -14,7 +14,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -129,7 +129,7 @@ def encode_texts(texts: Sequence[str], encoder: str) -> list[Tensor]:
             tokens = tokenizer(text, return_tensors="pt")
             if tokens["input_ids"].shape[1] > limit:
                 raise InputError(
-                    f"The description {text[:40]!r}... is over {limit} tokens. Split it into several."
+                    f"The description {text[:40]!r}... is over {limit} tokens. Split it up."
                 )
             embeddings.append(F.normalize(model(**tokens).last_hidden_state[0].mean(0), dim=0))
     return embeddings
@@ -146,7 +146,7 @@ def _key(encoder: str, text: str) -> str:
 def _save(tensors: dict[str, Tensor], path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(dir=path.parent) as folder:
-        save_file(tensors, Path(folder, path.name), {"format": str(_FORMAT)})
+        Path(folder, path.name).write_bytes(save(tensors, {"format": str(_FORMAT)}))
         Path(folder, path.name).replace(path)
 
 

@@ -14,14 +14,15 @@ from .base import EPSILON, Perturbation, batch_spread
 # %% ../../nbs/perturb/dsu.ipynb #233ebbde
 def shift_statistics(features: Tensor, z: Tensor) -> Tensor:
     """DSU with the draws `z` (2, batch, channels): first the means', then the deviations'."""
-    precise = torch.promote_types(features.dtype, torch.float32)
-    mean = features.mean((2, 3), keepdim=True, dtype=precise)
-    centred = features - mean.to(features.dtype)
-    squares = (centred * centred).sum((2, 3), keepdim=True, dtype=precise)
-    deviation = (squares / max(1, features.shape[2:].numel() - 1) + EPSILON).sqrt()
-    shift = z[0, :, :, None, None] * batch_spread(mean)
-    stretch = z[1, :, :, None, None] * batch_spread(deviation) / deviation
-    return torch.addcmul(features + shift.to(features.dtype), centred, stretch.to(features.dtype))
+    x = features.permute(0, 2, 3, 1)  # so that gradients, too, come out channels-last
+    precise, positions = torch.promote_types(x.dtype, torch.float32), x.shape[1] * x.shape[2]
+    mean = x.sum((1, 2), keepdim=True, dtype=precise) / positions
+    centred = x + (-mean).to(x.dtype)
+    squares = (centred * centred).sum((1, 2), keepdim=True, dtype=precise)
+    deviation = (squares / max(1, positions - 1) + EPSILON).sqrt()
+    shift = z[0, :, None, None] * batch_spread(mean)
+    stretch = z[1, :, None, None] * batch_spread(deviation) / deviation
+    return torch.addcmul(x + shift.to(x.dtype), centred, stretch.to(x.dtype)).permute(0, 3, 1, 2)
 
 # %% ../../nbs/perturb/dsu.ipynb #d349d0d4
 class DSU(Perturbation):
