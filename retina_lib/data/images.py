@@ -12,12 +12,14 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
+from zipfile import ZipFile
 
 import cv2
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageOps, ImageSequence, UnidentifiedImageError
 
 from ..errors import InputError
 
@@ -89,20 +91,20 @@ def _open_picture(path: Path) -> Image.Image:
     return Image.open(path, formats=["JPEG", "PNG", "TIFF", "WEBP", "BMP"])
 
 
-def _pages(picture: Any, path: Path) -> list[int]:
-    """Which pages are pictures in their own right. A TIFF marks its previews in tag 254."""
-    if picture.format != "TIFF":
-        return [0]
+@lru_cache(maxsize=16)  # every frame of a file asks; `changed` retires an old answer
+def _tiff_pages(path: Path, changed: int) -> list[int]:
+    """Which pages are pictures in their own right. Previews are marked in tag 254."""
     pages = []
-    for page in range(MAX_FRAMES + 1):
-        try:
-            picture.seek(page)
-        except EOFError:
-            break
-        _check_limits(path, frames=page + 1)
-        if not picture.tag_v2.get(254, 0) & 1:
-            pages.append(page)
+    with _open_picture(path) as picture:
+        for page, content in enumerate(ImageSequence.Iterator(picture)):
+            _check_limits(path, frames=page + 1)
+            if not content.getexif().get(254, 0) & 1:
+                pages.append(page)
     return pages or [0]
+
+
+def _pages(picture: Image.Image, path: Path) -> list[int]:
+    return _tiff_pages(path, path.stat().st_ctime_ns) if picture.format == "TIFF" else [0]
 
 
 def _pick(frames: list[int], frame: int, path: Path) -> int:
@@ -173,12 +175,12 @@ def _read_dicom(path: Path, frame: int) -> np.ndarray:
 
 # %% ../../nbs/data/images.ipynb #d1259b09
 def _read_thickness(path: Path, frame: int) -> np.ndarray:
-    with np.lib.npyio.NpzFile(path, allow_pickle=False) as archive:
+    with ZipFile(path) as archive:
         _pick([0], frame, path)
-        if "rnflt" not in archive:
+        if "rnflt.npy" not in archive.namelist():
             raise BadImage(path, "unreadable", "it holds no thickness map named 'rnflt'.")
-        _check_limits(path, archive.zip.getinfo("rnflt.npy").file_size // 8)
-        values = archive["rnflt"]
+        _check_limits(path, archive.getinfo("rnflt.npy").file_size // 8)
+        values = np.lib.format.read_array(archive.open("rnflt.npy"), allow_pickle=False)
     if values.ndim != 2:
         raise BadImage(path, "unreadable", f"'rnflt' has the shape {values.shape}, not two sides.")
     _check_limits(path, values.size)
