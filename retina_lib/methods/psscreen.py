@@ -18,9 +18,10 @@ from ..data.tasks import UNKNOWN, Task, output_names
 from ..losses.mmd_kl import known_kl, mmd
 from ..losses.partial_bce import known_mean, partial_bce, precise, pseudo_labels
 from .base import Group, Method
-from .options import BackboneOptions, bounded
+from .options import BackboneOptions
 from ..models.decoupling import DecouplingHead, Reading
 from ..models.text import PAPER_ENCODER, class_embeddings
+from ..options import bounded
 
 # %% ../../nbs/methods/psscreen.ipynb #a8fb59d1
 @dataclass(frozen=True)

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 
 from ..data.tasks import Task
 from .base import Group
-from .options import bounded
 from .psscreen import PSScreen, PSScreenOptions, holding_statistics
+from ..options import bounded
 from ..perturb.base import Perturbation
 from ..perturb.lf_dropout import LFDropout
 from ..perturb.lf_uncert import LFUncert
