@@ -25,6 +25,11 @@ def _jitter(images: Tensor, limit: float, probability: float = 1) -> Tensor:
     return _uniform(images, -limit, limit) * (_uniform(images) < probability)
 
 
+def _where(condition: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
+    """`torch.where` for finite values, by an operation that CPUs vectorise."""
+    return other.lerp(chosen, condition.to(other.dtype))
+
+
 def _sign(images: Tensor) -> Tensor:
     return 1 - 2.0 * (_uniform(images) < 0.5)
 
@@ -63,10 +68,10 @@ def _zoom_flip_rotate(images: Tensor, size: int, zoom: Tensor, degrees: Tensor) 
 # %% ../../nbs/data/augment.ipynb #8cd9461b
 def flips(images: Tensor, size: int) -> Tensor:
     """Random mirroring and quarter turns."""
-    images = resize(images, size)
-    images = torch.where(_uniform(images) < 0.5, images, images.flip(2))
-    images = torch.where(_uniform(images) < 0.5, images, images.flip(3))
-    return torch.where(_uniform(images) < 0.5, images, images.transpose(2, 3))
+    images = resize(images, size).contiguous()
+    images = _where(_uniform(images) < 0.5, images, images.flip(2))
+    images = _where(_uniform(images) < 0.5, images, images.flip(3))
+    return _where(_uniform(images) < 0.5, images, images.transpose(2, 3))
 
 
 def light(images: Tensor, size: int) -> Tensor:
@@ -112,7 +117,7 @@ def _sometimes(step: Callable[[Tensor], Tensor], images: Tensor, probability: fl
     rank, share = order.argsort(), probability * len(images)
     changed = step(images.index_select(0, order[: math.ceil(share)]))
     chosen = rank.view(-1, 1, 1, 1) + _uniform(images) < share
-    return torch.where(chosen, changed.index_select(0, rank.clamp(max=len(changed) - 1)), images)
+    return _where(chosen, changed.index_select(0, rank.clamp(max=len(changed) - 1)), images)
 
 # %% ../../nbs/data/augment.ipynb #751d0a5d
 def _median_of_seven(padded: Tensor, reach: Tensor, dim: int) -> Tensor:
@@ -138,8 +143,8 @@ def shift_hsv(images: Tensor, hue: Tensor, saturation: Tensor, value: Tensor) ->
     red, green, blue = images.split(1, dim=1)
     top = red.maximum(green).maximum(blue)
     spread = top - red.minimum(green).minimum(blue)
-    wheel = torch.where(top == green, blue - red + 2 * spread, red - green + 4 * spread)
-    wheel = torch.where(top == red, green - blue, wheel) / spread.clamp(min=1e-8) + 6 * hue
+    wheel = _where(top == green, blue - red + 2 * spread, red - green + 4 * spread)
+    wheel = _where(top == red, green - blue, wheel) / spread.clamp(min=1e-8) + 6 * hue
     saturation = (spread / top.clamp(min=1e-8) + saturation).clamp(0, 1) * (spread > 0)
     turns = (wheel + torch.arange(5, 0, -2, device=images.device)[:, None, None]) / 6
     fall = (2 - (6 * (turns - turns.floor()) - 2).abs()).clamp(0, 1)
