@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,9 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 ROOT = Path(__file__).parent.parent
+
+if not shutil.which("nvidia-smi"):  # this has to be set before anything imports Triton
+    os.environ.setdefault("TRITON_INTERPRET", "1")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -38,6 +42,25 @@ def golden():
             )  # noqa: SIM118
 
     return load
+
+
+@pytest.fixture(params=["plain", "numba", "triton"])
+def backend(request, monkeypatch):
+    """Sends the scan to one back end, and gives the device to use. Triton may be interpreted."""
+    import torch
+
+    from retina_lib.scan.operator import KERNELS
+
+    if request.param == "plain":
+        monkeypatch.delitem(KERNELS, "cpu")
+    elif request.param == "triton":
+        if torch.cuda.is_available():
+            monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+            return "cuda"
+        if "cuda" not in KERNELS or not os.environ.get("TRITON_INTERPRET"):
+            pytest.skip("needs Triton, with a GPU or TRITON_INTERPRET=1")
+        monkeypatch.setitem(KERNELS, "cpu", KERNELS["cuda"])
+    return "cpu"
 
 
 def pytest_runtest_setup(item):

@@ -19,7 +19,7 @@ LOG2E, LN2 = tl.constexpr(1.4426950408889634), tl.constexpr(0.6931471805599453)
 @triton.jit
 def _step(z: tl.tensor, SOFTPLUS: tl.constexpr) -> tl.tensor:
     if SOFTPLUS:
-        e = tl.exp2(-LOG2E * tl.abs(z))
+        e = tl.exp2(-tl.abs(z) * LOG2E)
         s = tl.fdiv(e, 2 + e)
         q = s * s
         series = 2 + q * (
@@ -190,7 +190,7 @@ def _walk_back(
 
         for j in range(0, N, TILE):
             a = tl.load(A + (k * E + d[:, None]) * N + j + n) * LOG2E
-            g, ga = tl.load(CARRY + j * LANES), tl.load(CARRY + (N + j) * LANES)
+            g, ga = tl.load(CARRY + j * LANES), tl.load(CARRY + (j + N) * LANES)
             hs, bs, cs = (tl.load(STARTS + (c * N + j) * LANES),), (), ()
             for t in tl.static_range(CHUNK):
                 bs += (tl.load(BC + ps[t] * (K * 2 * N) + j).to(tl.float32),)
@@ -209,7 +209,7 @@ def _walk_back(
                 new_gsteps = (gsteps[t] + tl.sum(g * hs[t] * a, 1),) + new_gsteps
             gdrives, gsteps, sums = new_gdrives, new_gsteps, _fold(_fold(sums, 8), 16)
             tl.store(CARRY + j * LANES, g)
-            tl.store(CARRY + (N + j) * LANES, ga)
+            tl.store(CARRY + (j + N) * LANES, ga)
             for i in tl.static_range(CHUNK // 4):  # each thread holds one sum of four steps' 32
                 when = c * CHUNK + 4 * i + lane // 8
                 p = tl.load(ORDER + k * L + tl.minimum(when, L - 1))
@@ -222,7 +222,7 @@ def _walk_back(
                 gdelta *= tl.where(
                     s < 0.03,
                     s * (1 - s * (0.5 - s * (1 / 6 - s * (1 / 24)))),
-                    1 - tl.exp2(-LOG2E * s),
+                    1 - tl.exp2(-s * LOG2E),
                 )
             gskip, gbias = gskip + gys[t] * xs[t], gbias + gdelta
             inside = real & (c * CHUNK + t < L)

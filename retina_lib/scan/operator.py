@@ -70,8 +70,18 @@ def _scan(
 
 @torch.library.custom_op("retina_lib::scan_backward", mutates_args=())
 def _scan_backward(
-    gy: Tensor, starts: Tensor, inputs: list[Tensor], width: int, softplus: bool
+    gy: Tensor,
+    starts: Tensor,
+    x: Tensor,
+    delta: Tensor,
+    A: Tensor,
+    bc: Tensor,
+    skip: Tensor,
+    bias: Tensor,
+    width: int,
+    softplus: bool,
 ) -> list[Tensor]:
+    inputs = [x, delta, A, bc, skip, bias]
     gradients = _launch("backward", inputs, width, softplus, starts, gy)
     return [g.to(t.dtype).contiguous() for g, t in zip(gradients, inputs, strict=True)]
 
@@ -84,8 +94,7 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) 
 
 
 def _differentiate(ctx: Any, gy: Tensor, _: None) -> tuple[Tensor | None, ...]:
-    starts, *inputs = ctx.saved_tensors
-    return *_scan_backward(gy, starts, inputs, *ctx.settings), None, None, None
+    return *_scan_backward(gy, *ctx.saved_tensors, *ctx.settings), None, None, None
 
 
 _scan.register_fake(
@@ -94,7 +103,7 @@ _scan.register_fake(
         _room_for_states(delta, A, training),
     )
 )
-_scan_backward.register_fake(lambda gy, starts, inputs, *_: [t.new_empty(t.shape) for t in inputs])
+_scan_backward.register_fake(lambda gy, starts, *inputs: [t.new_empty(t.shape) for t in inputs[:6]])
 _scan.register_autograd(_differentiate, setup_context=_remember)
 
 # %% ../../nbs/scan/operator.ipynb #5bd0601d
@@ -133,7 +142,7 @@ def scan(
         skip=(skip, (K, E)),
         bias=(bias, (K, E)),
     )
-    if width and (K != 4 or L % width):
+    if width and (K != 4 or width < 0 or L % width):
         raise InputError(f"A map of width {width} needs 4 scans over whole rows, not {K} over {L}.")
     if not x.is_floating_point() or any(t.device != x.device for t in (delta, A, bc, skip, bias)):
         raise InputError("The scan needs floating-point tensors that are all on one device.")
