@@ -39,6 +39,7 @@ class Protocol(NamedTuple):
     training: list[Site]
     unseen: list[Site]
     full: str
+    note: str
 
 
 def _halves(source: str) -> list[Site]:
@@ -61,6 +62,8 @@ OPEN = Protocol(
     ],
     _whole(idrid="dr_grade", kaggle_cat="cataract glaucoma", hrf="normal glaucoma"),
     "odir",
+    "These are not the paper's datasets, so its figures are shown for reference only. Only Unseen "
+    "is out of domain: ODIR's cameras are training sites, and it shares images with Meta.",
 )
 PAPER = Protocol(
     "PSScreen's datasets",
@@ -79,12 +82,14 @@ PAPER = Protocol(
         Site("HPMI", "hpmi", "pm"),
     ],
     "odir",
+    "Where the authors' split lists are absent, the splits and ODIR's keyword rule are ours.",
 )
 PHANTOMS = Protocol(
     "phantom benchmark",
     [*_halves("camera0"), *_whole(camera1="dr_grade", camera2="glaucoma")],
     _whole(camera3="dr_grade", camera4="cataract glaucoma", camera5="normal amd"),
     "camera0",
+    "Phantoms prove that the code runs, and nothing about the paper.",
 )
 
 # %% ../../nbs/data/benchmark.ipynb #c807dd47
