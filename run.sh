@@ -1,0 +1,28 @@
+#!/usr/bin/env bash
+# bash run.sh          set up, then run the demo
+# bash run.sh test     set up, then run every check
+# bash run.sh ARGS     set up, then run `retina ARGS`
+set -euo pipefail
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
+venv=$root/.venv
+
+wanted=$(cat "$root/pyproject.toml" "$root/constraints.txt" - <<<"$root" | cksum)
+if [ "$(cat "$venv/installed" 2>/dev/null)" != "$wanted" ]; then
+    python=${PYTHON:-python3}
+    if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
+        echo "retina_lib needs Python 3.11 or newer. Name one in PYTHON." >&2
+        exit 1
+    fi
+    echo "Installing into $venv (about 7 GB, a few minutes) ..." >&2
+    "$python" -m venv "$venv"
+    "$venv/bin/python" -m pip install -q -c "$root/constraints.txt" -e "$root[dev]"
+    echo "$wanted" >"$venv/installed"
+fi
+export PATH=$venv/bin:$PATH
+
+case ${1-} in
+"") exec retina demo ;;
+--data | --out | --device) exec retina demo "$@" ;;
+test) exec bash "$root/tests/run_all.sh" ;;
+*) exec retina "$@" ;;
+esac

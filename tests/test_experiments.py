@@ -1,0 +1,223 @@
+import hashlib
+import http.server
+import io
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from retina_lib.data import retinamnist
+from retina_lib.data.benchmark import OPEN, PHANTOMS, load_benchmark
+from retina_lib.data.tasks import DR_GRADE
+from retina_lib.errors import InputError, Unavailable
+from retina_lib.evaluation.tables import COLUMNS
+from retina_lib.metrics.scoring import score
+from retina_lib.training.profiles import profile_config
+from retina_lib.workflows import reproduce
+from retina_lib.workflows.cli import main
+from retina_lib.workflows.rows import mamba_rows, resnet_rows
+from retina_lib.workflows.study import Study
+
+RESULTS = Path(__file__).parent.parent / "results"
+
+
+@pytest.mark.parametrize("paper", ["clear", "psscreen"])
+def test_every_experiment_runs_at_smoke(paper, tmp_path):
+    assert main(["reproduce", paper, "--out", str(tmp_path), "--device", "cpu"]) == 0
+    for name in reproduce.experiments([paper]):
+        stem = tmp_path / "smoke" / name
+        table = pd.read_csv(stem.with_suffix(".csv"))
+        run = table[table["seeds"] > 0]
+        assert (
+            list(table) == COLUMNS
+            and set(run["status"]) == {"synthetic"}
+            and run["mean"].notna().any()
+        )
+        assert table.drop(run.index)["status"].str.startswith("not run: ").all()
+        assert set(pd.read_csv(f"{stem}_differences.csv")["verdict"]) == {"none: synthetic"}
+        assert (
+            "SYNTHETIC" in stem.with_suffix(".md").read_text() and stem.with_suffix(".png").exists()
+        )
+
+
+def test_plain_papermill_refuses_a_misspelt_parameter(tmp_path):
+    notebook = reproduce.experiments()["clear/table05"]
+    command = [
+        sys.executable,
+        "-m",
+        "papermill",
+        notebook,
+        tmp_path / "out.ipynb",
+        "-p",
+        "epocs",
+        "1",
+        "-p",
+        "out",
+        tmp_path,
+    ]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode and "Did you mean 'epochs'" in done.stderr
+    assert not (tmp_path / "smoke").exists()
+
+
+def test_a_dead_kernel_fails_promptly_and_leaves_no_table(tmp_path, monkeypatch):
+    import nbformat
+
+    notebook = nbformat.read(reproduce.experiments()["clear/table05"], 4)
+    notebook.cells.insert(2, nbformat.v4.new_code_cell("import os; os._exit(1)"))
+    nbformat.write(notebook, tmp_path / "dies.ipynb")
+    monkeypatch.setattr(
+        reproduce, "experiments", lambda names: {"clear/table05": tmp_path / "dies.ipynb"}
+    )
+    with pytest.raises(InputError, match="kernel died"):
+        list(reproduce.reproduce(out=str(tmp_path)))
+    assert not list(tmp_path.rglob("*.csv"))
+
+
+def test_missing_data_is_not_run_and_says_where_to_get_it(tmp_path, capsys):
+    arguments = [
+        "--profile",
+        "paper",
+        "--data",
+        str(tmp_path),
+        "--out",
+        str(tmp_path),
+        "--no-kernel",
+    ]
+    assert main(["reproduce", "psscreen/table02", *arguments]) == 1
+    assert "not run" in (message := capsys.readouterr().err) and "kaggle.com" in message
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("profile", ["small", "open"])
+def test_the_committed_tables_follow_from_the_committed_records(profile, real_data, tmp_path):
+    names = [
+        name for name in reproduce.experiments() if (RESULTS / profile / f"{name}.csv").exists()
+    ]
+    if not names:
+        pytest.skip(f"no {profile} results")
+    (tmp_path / profile).mkdir()
+    (tmp_path / profile / "runs").symlink_to(RESULTS / profile / "runs")
+    done = reproduce.reproduce(
+        names, False, profile=profile, data=str(real_data), out=str(tmp_path), only=[]
+    )
+    assert all(isinstance(outcome, Path) for _, outcome in done)
+    for table in (RESULTS / profile).glob("[!w]*/*.csv"):
+        pd.testing.assert_frame_equal(
+            pd.read_csv(tmp_path / table.relative_to(RESULTS)), pd.read_csv(table), atol=2e-4
+        )
+
+
+def test_the_open_profile_has_every_size_at_the_papers_settings(real_data):
+    study = Study("open", str(real_data))
+    data = study.grading_data()
+    assert [len(data.split(name)) for name in ("train", "val", "test")] == [1080, 120, 400]
+    assert np.bincount(data.split("test").labels[:, 0]).tolist() == [174, 46, 92, 68, 20]
+    configs = [
+        config
+        for config, _ in (
+            resnet_rows(study, data) | mamba_rows(study, data, "{}", "clear")
+        ).values()
+    ]
+    assert len(configs) == 7
+    assert {(c.steps, c.batch_size, c.learning_rate, c.optimiser) for c in configs} == {
+        (1200, 96, 1e-3, "adam")
+    }
+
+
+def test_the_open_benchmark_shows_each_site_only_its_labels(real_data):
+    data = load_benchmark(OPEN, real_data, 128).partial()
+    train, test = data.split("train"), data.split("test")
+    known = train.table.groupby("source")[[task.name for task in data.tasks]].count()
+    assert {source: set(row.index[row > 0]) for source, row in known.iterrows()} == {
+        "odir-a": {"normal", "cataract", "pm"},
+        "odir-b": {"glaucoma", "amd", "hr"},
+        "eyepacs": {"dr_grade"},
+        "aptos": {"dr_grade"},
+        "hygd": {"glaucoma"},
+        "kaggle_hr": {"hr"},
+    }
+    assert len(train) == 3268 + 659 + 549 + 433 + 59
+    assert test.table["source"].value_counts()[["odir", "idrid", "kaggle_cat", "hrf"]].tolist() == [
+        1340,
+        525,
+        211,
+        45,
+    ]
+    assert set(test.table.index).isdisjoint(data.table[data.table["split"] != "test"].index)
+
+
+def test_one_task_is_scored_on_the_same_resamplings():
+    benchmark = load_benchmark(PHANTOMS, Path(), 32)
+    whole, single = (
+        data.split("test") for data in (benchmark.partial(), benchmark.single(DR_GRADE))
+    )
+    probabilities = np.random.default_rng(0).random((len(whole), 11))
+    sheet = score(whole, probabilities, 20, ["QWK"])
+    for key, values in score(single, probabilities[:, 6:], 20, ["QWK"]).items():
+        np.testing.assert_array_equal(values, sheet[key])
+
+
+def test_a_misspelt_setting_is_refused(tmp_path, monkeypatch):
+    data = Study().grading_data()
+    monkeypatch.setenv("RETINA_SETTINGS", str(tmp_path / "own.ini"))
+    for text, hint in [
+        ("[clear]\nepocs = 1", "epochs"),
+        ("[clear.smal]", "clear.small"),
+        ("[clear]\noption.hca = 1", "hac"),
+    ]:
+        (tmp_path / "own.ini").write_text(text)
+        with pytest.raises(InputError, match=f"Did you mean '{hint}'"):
+            profile_config("clear", "small", "clear", data)
+
+
+@pytest.fixture
+def served(monkeypatch, tmp_path):
+    """Stands in for RetinaMNIST's host, on this machine. The test sets what it sends."""
+    body = bytearray()
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(body)
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setattr(retinamnist, "URL", f"http://127.0.0.1:{server.server_port}/file")
+        monkeypatch.setenv("RETINA_CACHE", str(tmp_path / "cache"))
+        yield body
+        server.shutdown()
+
+
+def test_a_download_is_checked_and_kept(served, tmp_path, monkeypatch):
+    arrays, buffer = (
+        {"images": np.zeros((2, 28, 28, 3), np.uint8), "labels": [[0], [4]]},
+        io.BytesIO(),
+    )
+    np.savez(buffer, **{f"{s}_{k}": v for s in ("train", "val", "test") for k, v in arrays.items()})
+    monkeypatch.setattr(retinamnist, "MD5", hashlib.md5(buffer.getvalue()).hexdigest())
+    served[:] = buffer.getvalue()[:-9]
+    with pytest.raises(Unavailable, match=f"127.0.0.1.*{retinamnist.MD5}.*retinamnist.npz"):
+        retinamnist.retinamnist(tmp_path / "data")
+    for sent in (buffer.getvalue(), b""):
+        served[:] = sent
+        assert retinamnist.retinamnist(tmp_path / "data").labels.ravel().tolist() == [0, 4] * 3
+
+
+def test_the_demo_says_when_it_falls_back_to_phantoms(served, tmp_path, monkeypatch, capsys):
+    (tmp_path / "own.ini").write_text(
+        '[clear.demo]\nsteps = 2\nvalidations = 1\noption.architecture = {"depths": [1], "dims": [8]}\n'
+        "[psscreen.demo]\nsteps = 2\nimage_size = 32"
+    )
+    monkeypatch.setenv("RETINA_SETTINGS", str(tmp_path / "own.ini"))
+    assert main(["demo", "--data", str(tmp_path), "--out", str(tmp_path)]) == 0
+    printed, report = capsys.readouterr().out, tmp_path / "demo" / "report.html"
+    assert all(
+        words in printed for words in ["phantoms instead", "CLEAR-T", "PSScreen V2", str(report)]
+    )
+    assert report.read_text().count("data:image/png") == 3
