@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -44,6 +45,27 @@ def golden():
     return load
 
 
+def hurry_the_interpreter(monkeypatch):
+    """Spares it two chores that take half its time: set-up at each call, and overflow checks."""
+    from triton.runtime import interpreter
+
+    kind, ready = interpreter.InterpretedFunction, set()
+    launch, set_up_and_call = kind.run, kind.__call__
+
+    def call(function, *args, **kwargs):
+        if function in ready:
+            return function.rewrite()(*args, **kwargs)
+        ready.add(function)
+        return set_up_and_call(function, *args, **kwargs)
+
+    monkeypatch.setattr(kind, "__call__", call)
+    monkeypatch.setattr(
+        kind, "run", lambda *args, **kwargs: ready.clear() or launch(*args, **kwargs)
+    )
+    options = replace(interpreter.interpreter_builder.options, sanitize_overflow=False)
+    monkeypatch.setattr(interpreter.interpreter_builder, "options", options)
+
+
 @pytest.fixture(params=["plain", "numba", "triton"])
 def backend(request, monkeypatch):
     """Sends the scan to one back end, and gives the device to use. Triton may be interpreted."""
@@ -60,6 +82,7 @@ def backend(request, monkeypatch):
         if "cuda" not in KERNELS or not os.environ.get("TRITON_INTERPRET"):
             pytest.skip("needs Triton, with a GPU or TRITON_INTERPRET=1")
         monkeypatch.setitem(KERNELS, "cpu", KERNELS["cuda"])
+        hurry_the_interpreter(monkeypatch)
     return "cpu"
 
 

@@ -34,15 +34,18 @@ def mamba_rows(
 
 
 def resnet_rows(study: Study, data: Dataset) -> dict[str, Row]:
-    """Table 5's ResNets, trained like the Mamba models. Reduced profiles keep the first."""
-    base, rows = study.config("clear", "classifier", data), dict[str, Row]()
-    for depth, side in [(18, 28), (18, 224), (50, 28), (50, 224)]:
-        config = replace(
-            base, image_size=side, options={"backbone": f"resnet{depth}", "small_stem": side == 28}
-        )
-        rows[f"ResNet{depth} ({side})"] = (
-            (config, data) if base.image_size == 224 or not rows else "in the open profile"
-        )
+    """Table 5's ResNets, trained like the Mamba models.
+
+    A reduced profile has one: ResNet-18 on pictures enlarged to that profile's size.
+    """
+    base = study.config("clear", "classifier", data)
+    wanted = [(18, 28), (18, 224), (50, 28), (50, 224)]
+    rows: dict[str, Row] = {
+        f"ResNet{depth} ({side})": "in the open profile" for depth, side in wanted
+    }
+    for depth, side in wanted if base.image_size == 224 else [(18, base.image_size)]:
+        options = {"backbone": f"resnet{depth}", "small_stem": side == 28}
+        rows[f"ResNet{depth} ({side})"] = (replace(base, image_size=side, options=options), data)
     return rows
 
 # %% ../../nbs/workflows/rows.ipynb #5be05a65
