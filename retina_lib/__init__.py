@@ -13,6 +13,7 @@ from typing import Any
 _HOMES = {
     "MedMamba": "models.medmamba",
     "selective_scan": "scan.operator",
+    "load_model": "workflows.model",
     "read_image": "data.images",
     "read_labels": "data.labels",
 }

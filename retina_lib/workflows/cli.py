@@ -10,11 +10,13 @@ import sys
 import warnings
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
 from ..settings import PROFILES
+from .commands import own_data_commands
 
 # %% ../../nbs/workflows/cli.ipynb #ec530fca
 def _command(
@@ -128,6 +130,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     _study_commands(commands)
+    own_data_commands(partial(_command, commands))
     args = parser.parse_args(arguments)
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_: print(f"Warning: {message}", file=sys.stderr)
