@@ -57,6 +57,8 @@ def profile_config(
         sources = data.split("train").table["source"].to_numpy()
         epoch = epoch_steps(sources, values["batch_size"], values.get("sampler") == "balanced")
         values["steps"] = (own_epochs if epochs is None else epochs) * epoch
+    if method == "psscreen-v1":  # two habits of its authors' code
+        values["optimiser"], options["balance_normal"] = "adam", options.get("balance_normal", True)
     accepted = {f.name for f in fields(method_class(method).Options)}
     return RunConfig(
         method, {key: value for key, value in options.items() if key in accepted}, **values

@@ -53,12 +53,11 @@ def screening_rows(study: Study, benchmark: Benchmark) -> dict[str, Row]:
     """The methods of PSScreen's Tables 2 to 5."""
     data = benchmark.partial()
     singles = [benchmark.single(task) for task in data.tasks]
-    v1 = study.config("psscreen", "psscreen-v1", data).with_options(balance_normal=True)
     return {
         "Constant": (constant_config(data), data),
         "MultiNets": [(study.config("psscreen", "multiheads", own), own) for own in singles],
         "MultiHeads": (study.config("psscreen", "multiheads", data), data),
         **dict.fromkeys(["SST", "SARB", "HST", "BoostLU", "CALDNR"], "not implemented"),
-        "PSScreen V1": (replace(v1, optimiser="adam"), data),
+        "PSScreen V1": (study.config("psscreen", "psscreen-v1", data), data),
         "PSScreen V2": (study.config("psscreen", "psscreen-v2", data), data),
     }
