@@ -36,11 +36,12 @@ def real_data():
 def golden():
     """Loads the tensors and the settings of one file of the authors' outputs."""
 
+    from safetensors.torch import load_file
+
     def load(name):
-        with safe_open(ROOT / "tests" / "golden" / f"{name}.safetensors", "pt") as file:
-            return {k: file.get_tensor(k) for k in file.keys()}, json.loads(
-                file.metadata()["config"]
-            )  # noqa: SIM118
+        path = ROOT / "tests" / "golden" / f"{name}.safetensors"
+        with safe_open(path, "pt") as file:
+            return load_file(path), json.loads(file.metadata()["config"])
 
     return load
 

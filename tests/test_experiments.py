@@ -211,7 +211,8 @@ def test_a_download_is_checked_and_kept(served, tmp_path, monkeypatch):
 
 def test_the_demo_says_when_it_falls_back_to_phantoms(served, tmp_path, monkeypatch, capsys):
     (tmp_path / "own.ini").write_text(
-        '[clear.demo]\nsteps = 2\nvalidations = 1\noption.architecture = {"depths": [1], "dims": [8]}\n'
+        "[clear.demo]\nsteps = 2\nvalidations = 1\n"
+        'option.architecture = {"depths": [1], "dims": [8]}\n'
         "[psscreen.demo]\nsteps = 2\nimage_size = 32"
     )
     monkeypatch.setenv("RETINA_SETTINGS", str(tmp_path / "own.ini"))

@@ -39,7 +39,10 @@ def run(inputs, device="cpu", function=scan, **options):
 def check(inputs, device, tolerance=1e-5, **options):
     exact = run([t.double() for t in inputs], **options)
     for name, got, wanted in zip(
-        ["y", *"x delta A bc skip bias".split()], run(inputs, device, **options), exact, strict=True
+        ["y", *["x", "delta", "A", "bc", "skip", "bias"]],
+        run(inputs, device, **options),
+        exact,
+        strict=True,
     ):
         assert (got - wanted).norm() <= tolerance * (wanted.norm() + 1), name
 

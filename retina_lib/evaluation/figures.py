@@ -101,7 +101,7 @@ def plot_confidence(table: pd.DataFrame, results: Mapping[str, Result]) -> Figur
     """CLEAR's Figure 4: (a) the table's first two scores, (b) box plots, (c) densities."""
     values, colours = confidences(results), {"right": "C0", "wrong": "C3"}
     figure = Figure(figsize=(11, 5.5 + 0.2 * table["method"].nunique()), layout="constrained")
-    upper, lower = figure.subfigures(2, height_ratios=[3, 2])
+    upper, lower = figure.subfigures(2, squeeze=False, height_ratios=[3, 2])[:, 0]
     with sns.axes_style("whitegrid"):
         top, bottom = (
             upper.subplots(1, 3),

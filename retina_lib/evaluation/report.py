@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from html import escape
 from io import BytesIO
 from pathlib import Path
+from typing import TypeAlias
 
 import pandas as pd
 from matplotlib.figure import Figure
@@ -18,7 +19,7 @@ from matplotlib.figure import Figure
 from ..files import atomic
 
 # %% ../../nbs/evaluation/report.ipynb #3a6966ba
-Block = str | pd.DataFrame | Figure
+Block: TypeAlias = str | pd.DataFrame | Figure
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; max-width: 70em; margin: 2em auto; padding: 0 1em }
 div { overflow-x: auto; margin: 1em 0 }

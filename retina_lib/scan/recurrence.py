@@ -65,11 +65,11 @@ def plain_scan(
     )
     visited = [t[:, order, k].split(chunk, 1) for t in (u, step, *bc.to(exact).unbind(3))]
     h, outputs = u.new_zeros(batch, *A.shape), []
-    for piece in zip(*visited, strict=True):
+    for u_t, step_t, B, C in zip(*visited, strict=True):
         if length > chunk and torch.is_grad_enabled():
-            h, y = checkpoint(recur, h, *piece, A, use_reentrant=False)
+            h, y = checkpoint(recur, h, u_t, step_t, B, C, A, use_reentrant=False)
         else:
-            h, y = recur(h, *piece, A)
+            h, y = recur(h, u_t, step_t, B, C, A)
         outputs.append(y)
     y = torch.cat(outputs, 1)[:, order.argsort(0), k] + skip * u
     return y.sum_to_size(x.shape).to(x.dtype)
