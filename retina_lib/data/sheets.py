@@ -15,12 +15,12 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 from statistics import median_high
-from uuid import uuid4
 from zipfile import ZipFile
 
 import pandas as pd
 
 from ..errors import InputError
+from ..files import atomic
 
 # %% ../../nbs/data/sheets.ipynb #363a2713
 SHEET_SUFFIXES = (".csv", ".tsv", ".xlsx", ".xls")
@@ -70,17 +70,13 @@ def write_csv(frame: pd.DataFrame | Iterable[pd.DataFrame], path: str | Path) ->
 
     The file appears whole or not at all. Text that looks like a formula stays text.
     """
-    path = Path(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{uuid4().hex}.partial")
-    try:
-        with partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-            for i, part in enumerate([frame] if isinstance(frame, pd.DataFrame) else frame):
-                # With this line ending, both kinds of line break inside a cell are quoted.
-                _escaped(part).to_csv(file, index=False, header=i == 0, lineterminator="\r\n")
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with (
+        atomic(Path(path)) as partial,
+        partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+    ):
+        for i, part in enumerate([frame] if isinstance(frame, pd.DataFrame) else frame):
+            # With this line ending, both kinds of line break inside a cell are quoted.
+            _escaped(part).to_csv(file, index=False, header=i == 0, lineterminator="\r\n")
 
 # %% ../../nbs/data/sheets.ipynb #b45b1b2a
 def _separator(lines: list[str]) -> str:

@@ -11,7 +11,6 @@ import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import torch
 from safetensors.torch import load_file, save
@@ -20,6 +19,7 @@ from torch.nn import functional as F
 
 import retina_lib
 from ..errors import InputError, Unavailable, require_known
+from ..files import atomic
 from ..settings import cache_dir
 
 # %% ../../nbs/models/text.ipynb #3bc616c4
@@ -144,10 +144,8 @@ def _key(encoder: str, text: str) -> str:
 
 
 def _save(tensors: dict[str, Tensor], path: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(dir=path.parent) as folder:
-        Path(folder, path.name).write_bytes(save(tensors, {"format": str(_FORMAT)}))
-        Path(folder, path.name).replace(path)
+    with atomic(path) as partial:
+        partial.write_bytes(save(tensors, {"format": str(_FORMAT)}))
 
 
 def write_packaged(encoders: Sequence[str] = (BERT,), path: Path = PACKAGED) -> None:

@@ -8,6 +8,7 @@ __all__ = ['REPLICATES', 'BINS', 'Run', 'RunStore']
 # %% ../../nbs/training/store.ipynb #017b6274
 import hashlib
 import json
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -15,15 +16,15 @@ from pathlib import Path
 
 import numpy as np
 from filelock import FileLock, Timeout
-from tqdm.auto import tqdm
 
 from ..data.dataset import Dataset
 from ..data.tasks import UNKNOWN, to_targets
+from ..errors import InputError
 from ..files import atomic
 from ..methods.registry import method_class
 from ..metrics.scoring import class_probabilities, score
 from .config import RunConfig
-from .devices import has_bfloat16, pick_device
+from .devices import has_bfloat16, pick_device, processes
 from .provenance import provenance
 from .records import Record, nest
 from .trainer import fit, predict_dataset
@@ -97,10 +98,10 @@ class RunStore:
 
     def _train(self, run: Run) -> None:
         config, data, device = run.config, run.data, pick_device(self.device)
+        if processes()[1] > 1:
+            raise InputError("To share a grid, start the command several times, without torchrun.")
         checkpoint = self.work / f"{run.key}-r{run.revision}.pt"
-        method, progress = fit(
-            config, data, run.seed, self.device, checkpoint, f"{config.method}, seed {run.seed}"
-        )
+        method, progress = fit(config, data, run.seed, self.device, checkpoint)
         splits = {name: part for name in ("val", "test", "hidden") if len(part := data.split(name))}
         predictions = {
             name: predict_dataset(method, part, device, config.mixed_precision)
@@ -140,11 +141,10 @@ class RunStore:
         """The records of these runs, training whichever are missing."""
         for patience in (0, -1):  # first whatever is free, then wait for other processes' runs
             missing = {run.key: run for run in runs if not self.find(run)}
-            for key, run in tqdm(
-                missing.items(), "runs", leave=False, disable=None if missing else True
-            ):
+            for i, (key, run) in enumerate(missing.items(), 1):
                 self.work.mkdir(parents=True, exist_ok=True)
                 with suppress(Timeout), FileLock(self.work / f"{key}.lock", timeout=patience):
                     if not self.find(run):
+                        print(f"Run {i} of {len(missing)}: {key}, seed {run.seed}", file=sys.stderr)
                         self._train(run)
         return [Record.load(self.runs / f"{run.key}.json") for run in runs]

@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, distributed
-from tqdm.auto import tqdm
 
 from ..data.dataset import Dataset
 from ..data.tasks import UNKNOWN, to_targets
@@ -23,6 +22,7 @@ from ..files import atomic
 from ..methods.base import Method
 from ..methods.registry import method_class
 from ..metrics.scoring import mean_score, score
+from .bars import progress_bar
 from .config import RunConfig
 from .devices import infer, pick_device, place, processes, to_device
 from .sampler import draw_batches
@@ -191,13 +191,7 @@ def fit(
     started, saved = time.monotonic() - progress.seconds, time.monotonic()
     pending: list[tuple[list[str], Tensor]] = []
 
-    bar = tqdm(
-        desc=label,
-        initial=progress.step,
-        total=config.steps,
-        leave=False,
-        disable=None if label and not rank else True,
-    )
+    bar = progress_bar(None if rank else label, progress.step, config.steps)
     with bar, torch.backends.cudnn.flags(enabled=True, benchmark=False, deterministic=True):
         for step in range(progress.step, config.steps):
             torch.manual_seed(np.random.SeedSequence([seed, step, rank]).generate_state(1)[0])

@@ -15,6 +15,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+from unittest.mock import patch
 
 from ..errors import InputError, Unavailable, require_known
 from ..settings import project_root
@@ -49,21 +50,16 @@ def describe(notebook: Path) -> str:
 # %% ../../nbs/workflows/reproduce.ipynb #45a1e2b9
 @contextmanager
 def _own_kernel() -> Iterator[str]:
-    spec = {
+    spec: dict[str, Any] = {
         "argv": [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"],
         "display_name": "retina",
         "language": "python",
     }
-    before = os.environ.get("JUPYTER_PATH")
-    with TemporaryDirectory() as folder:
+    spec["env"] = {"RETINA_TEXT_BARS": "1"} if sys.stderr.isatty() else {}
+    with TemporaryDirectory() as folder, patch.dict(os.environ, JUPYTER_PATH=folder):
         Path(folder, "kernels", "retina").mkdir(parents=True)
         Path(folder, "kernels", "retina", "kernel.json").write_text(json.dumps(spec))
-        os.environ["JUPYTER_PATH"] = folder
-        try:
-            yield "retina"
-        finally:
-            os.environ.pop("JUPYTER_PATH")
-            os.environ.update({} if before is None else {"JUPYTER_PATH": before})
+        yield "retina"
 
 
 def _through_papermill(notebook: Path, executed: Path, parameters: dict[str, Any]) -> None:
