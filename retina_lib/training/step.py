@@ -50,8 +50,8 @@ def _average(gradients: list[Tensor]) -> None:
 class Replay:
     """Calls `function` twice as usual in each phase, and from then on through a CUDA graph."""
 
-    def __init__(self, function: Callable[..., dict[str, Tensor]]) -> None:
-        self.function, self.stream = function, torch.cuda.Stream()
+    def __init__(self, function: Callable[..., dict[str, Tensor]], device: torch.device) -> None:
+        self.function, self.stream = function, torch.cuda.Stream(device)
         self.phase: Hashable = None
         self.calls = 0
 
@@ -85,7 +85,9 @@ class Stepper:
             name: _optimiser(group, config, device) for name, group in self.groups.items()
         }
         self.replay = (
-            Replay(self._step) if graphs and device.type == "cuda" and processes()[1] == 1 else None
+            Replay(self._step, device)
+            if graphs and device.type == "cuda" and processes()[1] == 1
+            else None
         )
 
     def _step(self, pixels: Tensor, targets: Tensor) -> dict[str, Tensor]:
@@ -115,4 +117,7 @@ class Stepper:
         ):
             rate = part["peak"] * self.config.rate(step)
             part["lr"] = part["lr"].fill_(rate) if isinstance(part["lr"], Tensor) else rate
-        return self.replay(phase, pixels, targets) if self.replay else self._step(pixels, targets)
+        if self.replay is None:
+            return self._step(pixels, targets)
+        with torch.cuda.device(self.device):
+            return self.replay(phase, pixels, targets)
