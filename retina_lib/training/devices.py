@@ -47,10 +47,9 @@ def hardware(device: torch.device) -> str:
     lines = info.read_text().splitlines() if info.exists() else []
     names = [line.partition(": ")[2] for line in lines if line.startswith("model name")]
     name = names[0] if names else platform.processor() or platform.machine()
-    return (
-        f"{name}, {torch.get_num_threads()} threads"
-        if device.type == "cpu"
-        else f"{name}, {device.type}"
+    threads = torch.get_num_threads()
+    return f"{name}, " + (
+        f"{threads} thread{'s' * (threads > 1)}" if device.type == "cpu" else device.type
     )
 
 # %% ../../nbs/training/devices.ipynb #caf7713d
