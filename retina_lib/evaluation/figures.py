@@ -110,6 +110,9 @@ def plot_confidence(table: pd.DataFrame, results: Mapping[str, Result]) -> Figur
             ],
         )
     draw_scores(top[:2], table)
+    upper.legend(
+        *top[0].get_legend_handles_labels(), loc="outside upper left", ncols=3, frameon=False
+    )
     for ax in top[:2]:
         ax.set_title(f"(a) {ax.get_title().split()[-1]}")
     sns.boxplot(

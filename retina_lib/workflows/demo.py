@@ -22,7 +22,7 @@ from .study import Row, Study
 
 # %% ../../nbs/workflows/demo.ipynb #c676f76b
 def _grading(study: Study, say: Callable[[str], object]) -> Exhibit:
-    note = "The papers train for 100 epochs at 224 px."
+    note = "The paper trains for 100 epochs at 224 px."
     try:
         data = study.grading_data()
     except Unavailable as reason:
