@@ -72,12 +72,17 @@ def plot_scores(table: pd.DataFrame, columns: int = 3) -> Figure:
     """A panel per column of a score table, filled downwards."""
     run = table[table["seeds"] > 0]
     count = max(1, len(run.drop_duplicates(["dataset", "task", "metric"])))
-    columns = min(columns, count)
-    figure, axes = panels(-(-count // columns), columns, 3.2, 1.0 + 0.3 * run["method"].nunique())
+    rows = -(-count // columns)
+    figure, axes = panels(rows, -(-count // rows), 3.2, 1.0 + 0.3 * run["method"].nunique())
     draw_scores(list(axes.T.ravel()), table)
-    figure.legend(
-        *axes[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False
-    )
+    for ax in axes.T.ravel()[count:]:
+        ax.remove()
+    key = {
+        label: handle
+        for ax in figure.axes
+        for handle, label in zip(*ax.get_legend_handles_labels(), strict=True)
+    }
+    figure.legend(key.values(), key.keys(), loc="outside upper center", ncols=3, frameon=False)
     return figure
 
 # %% ../../nbs/evaluation/figures.ipynb #192b7c6d
