@@ -186,4 +186,5 @@ def readable(table: pd.DataFrame) -> pd.DataFrame:
         )
         entry[" ".join(word for word in row[varying] if word != "all")] = _text(row)
     frame = pd.DataFrame.from_dict(wide, orient="index").fillna("").rename_axis("method")
-    return frame[sorted(frame, key=lambda name: name in ("seeds", "status"))]
+    fullest = max(wide.values(), key=len, default={})
+    return frame[sorted({**fullest, **frame}, key=lambda name: name in ("seeds", "status"))]
