@@ -125,7 +125,10 @@ def plot_confidence(table: pd.DataFrame, results: Mapping[str, Result]) -> Figur
     )
     top[2].set(title="(b) confidence", xlabel="", ylabel="", xlim=(0, 1))
     top[2].yaxis.tick_right()
-    sns.move_legend(top[2], "lower left", title=None, fontsize=8)
+    upper.legend(
+        *top[2].get_legend_handles_labels(), loc="outside upper right", ncols=2, frameon=False
+    )
+    top[2].get_legend().remove()
     for ax, (method, own) in zip(bottom, values.groupby("method", sort=False), strict=True):
         sns.histplot(
             own,
