@@ -368,3 +368,16 @@ def test_real_label_tables(real_data):
         assert names(folder) == ["label"]
     assert names("oct/unam") == ["label", "dr"]
     assert len(names("chest/chestxray14")) == 15
+
+
+def test_a_cell_merged_down_counts_for_each_row(tmp_path):
+    book = openpyxl.Workbook()
+    rows = [["image", "amd", "patient"], ["a.png", 1, "p1"], ["b.png", 0], ["c.png", None, "p2"]]
+    for row in rows:
+        book.active.append(row)
+        (tmp_path / row[0]).touch()
+    book.active.merge_cells("C2:C3")
+    book.save(tmp_path / "labels.xlsx")
+    table = read_labels(tmp_path / "labels.xlsx")
+    assert table["patient"].tolist() == ["p1", "p1", "p2"]
+    assert table["amd"].isna().tolist() == [False, False, True]

@@ -10,11 +10,13 @@ __all__ = ['SHEET_SUFFIXES', 'MAX_BYTES', 'MAX_ROWS', 'MAX_COLUMNS', 'MAX_CELLS'
 import csv
 import os
 import re
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 from statistics import median_high
+from typing import Any
 from zipfile import ZipFile
 
 import pandas as pd
@@ -118,13 +120,39 @@ def _collect(rows: Iterable[Iterable[object]], path: Path) -> Rows:
         _refuse_above(MAX_CELLS, count, "cells", path)
     return kept
 
+# %% ../../nbs/data/sheets.ipynb #d2c19e80
+def _unmerged(rows: Rows, merges: Iterable[tuple[int, int, int]]) -> Rows:
+    """`merges` holds (column from 0, first row, last row)."""
+    numbers = list(rows)
+    for column, first, last in merges:
+        for value in rows.get(first, [])[column : column + 1]:
+            for number in numbers[bisect_right(numbers, first) : bisect_right(numbers, last)]:
+                rows[number] += [""] * (column + 1 - len(rows[number]))
+                rows[number][column] = value
+    return rows
+
+
+def _merges(sheet: Any) -> Iterator[tuple[int, int, int]]:
+    from openpyxl.utils import column_index_from_string
+
+    with sheet._get_source() as xml:  # a sheet that is streamed does not list them
+        found = re.findall(rb'mergeCell ref="([A-Z]+)(\d+):[A-Z]+(\d+)"', xml.read())
+    for letters, first, last in found:
+        yield column_index_from_string(letters.decode()) - 1, int(first), int(last)
+
 # %% ../../nbs/data/sheets.ipynb #2b8b7bef
 def _workbook(path: Path) -> dict[str, Rows]:
     if path.suffix.lower() == ".xls":
         import xlrd
 
-        with xlrd.open_workbook(path, ragged_rows=True) as old:
-            return {s.name: _collect(map(s.row_values, range(s.nrows)), path) for s in old.sheets()}
+        with xlrd.open_workbook(path, ragged_rows=True, formatting_info=True) as old:
+            return {
+                s.name: _unmerged(
+                    _collect(map(s.row_values, range(s.nrows)), path),
+                    [(left, top + 1, end) for top, end, left, _ in s.merged_cells],
+                )
+                for s in old.sheets()
+            }
     import openpyxl
 
     with path.open("rb") as file:
@@ -133,7 +161,7 @@ def _workbook(path: Path) -> dict[str, Rows]:
         sheets = openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets
         for sheet in sheets:
             sheet.reset_dimensions()  # some programs record too small a size
-        return {sheet.title: _collect(sheet.values, path) for sheet in sheets}
+        return {s.title: _unmerged(_collect(s.values, path), _merges(s)) for s in sheets}
 
 
 def read_rows(path: Path) -> dict[str, Rows]:
