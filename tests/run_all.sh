@@ -25,7 +25,7 @@ mypy
 export OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 RETINA_CACHE=$scratch/cache HF_HUB_OFFLINE=1
 
 step "the notebooks' own checks"
-nbdev-test
+nbdev-test --n-workers 0 # notebooks share a process, so keep their order fixed
 
 step "doctests, tests, and every experiment at smoke"
 pytest -q --numprocesses auto --maxprocesses 8 --dist worksteal --durations 5

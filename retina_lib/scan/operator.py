@@ -33,6 +33,8 @@ if find_spec("triton") and torch.version.hip is None:
     KERNELS["cuda"] = Kernel("retina_lib.scan.gpu", 1, 4, 0)
 
 _order = cache(visiting_order)
+# "retina_lib" in the library. Run as a notebook, this must not replace the library's operators.
+_NAMESPACE = __name__.partition(".")[0].strip("_")
 
 
 def _launch(name: str, inputs: list[Tensor], width: int, softplus: bool, *others: Tensor) -> Any:
@@ -51,7 +53,7 @@ def _room_for_states(delta: Tensor, A: Tensor, training: bool) -> Tensor:
     )
 
 # %% ../../nbs/scan/operator.ipynb #69ebc0e5
-@torch.library.custom_op("retina_lib::scan", mutates_args=())
+@torch.library.custom_op(f"{_NAMESPACE}::scan", mutates_args=())
 def _scan(
     x: Tensor,
     delta: Tensor,
@@ -68,7 +70,7 @@ def _scan(
     return y.to(x.dtype), starts
 
 
-@torch.library.custom_op("retina_lib::scan_backward", mutates_args=())
+@torch.library.custom_op(f"{_NAMESPACE}::scan_backward", mutates_args=())
 def _scan_backward(
     gy: Tensor,
     starts: Tensor,
