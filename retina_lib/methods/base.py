@@ -58,6 +58,9 @@ class Method(nn.Module):
         """The parameter groups, by the name of the objective that trains each."""
         return {"model": Group([p for p in self.parameters() if p.requires_grad])}
 
+    def see_labels(self, targets: Tensor) -> None:
+        """Hear all the training targets, once, before the first step or a restored checkpoint."""
+
     def begin_step(self, progress: float) -> Hashable:
         """Hear what fraction of training is done, and name the phase that the method is now in.
 
