@@ -20,6 +20,7 @@ from ..scan import operator
 from ..training.config import RunConfig
 from ..training.devices import as_images, autocast, place
 from ..training.step import Stepper
+from ..training.tuning import steady
 
 # %% ../../nbs/bench/steps.ipynb #eb88dc01
 def time_config(config: RunConfig, device: torch.device) -> dict[str, float]:
@@ -38,7 +39,7 @@ def time_config(config: RunConfig, device: torch.device) -> dict[str, float]:
     gpu = device.type == "cuda"
     if gpu:
         torch.cuda.reset_peak_memory_stats(device)
-    with torch.backends.cudnn.flags(enabled=True, benchmark=False, deterministic=True):
+    with steady():
         times = {
             "step ms": milliseconds(
                 lambda: stepper(config.steps - 1, pixels, targets), device, 3, 4 if gpu else 1

@@ -4,14 +4,16 @@
 
 # %% auto #0
 __all__ = ['LANES', 'maximum', 'minimum', 'if_positive', 'LOG2E', 'LN2', 'load', 'scalar', 'store', 'accumulate', 'drain', 'exp2',
-           'log1p']
+           'log1p', 'follow_torch_threads']
 
 # %% ../../nbs/scan/simd.ipynb #7db00e09
 import operator
 from collections.abc import Callable
 from typing import Any
 
+import numba
 import numpy as np
+import torch
 from llvmlite import ir
 from numba import njit, types
 from numba.core import cgutils
@@ -179,3 +181,11 @@ def log1p(e: Any) -> Any:
     low = (_P[0] + _P[1] * e) + square * (_P[2] + _P[3] * e)
     high = (_P[4] + _P[5] * e) + square * (_P[6] + _P[7] * e)
     return e * (low + square * square * high)
+
+# %% ../../nbs/scan/simd.ipynb #2c26a8a2
+def follow_torch_threads() -> None:
+    """Give the next parallel kernel PyTorch's number of threads."""
+    threads = torch.get_num_threads()
+    numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
+    if torch.get_num_threads() != threads:  # starting numba's pool resets their shared OpenMP count
+        torch.set_num_threads(threads)

@@ -10,10 +10,12 @@ import os
 import platform
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, distributed
+from torch.overrides import TorchFunctionMode
 
 from ..data.augment import resize
 from ..errors import InputError
@@ -52,6 +54,35 @@ def hardware(device: torch.device) -> str:
         f"{threads} thread{'s' * (threads > 1)}" if device.type == "cpu" else device.type
     )
 
+# %% ../../nbs/training/devices.ipynb #23edd7f9
+def _tile_side(x: Tensor, weight: Tensor, *settings: Any) -> int:
+    """The side of the tiles that pay for this convolution, or 0."""
+    usual = settings == ((1, 1), (1, 1), (1, 1), 1)  # stride, padding, dilation, groups
+    if not usual or weight.shape[2:] != (3, 3) or x.ndim != 4 or x.shape[1] != weight.shape[1]:
+        return 0
+    if {x.dtype, weight.dtype} != {torch.float32} or len(weight) % 64 or x.shape[1] % 64:
+        return 0
+    batch, _, H, W = x.shape
+    enough = (side for side in (4, 2) if batch * -(-H // side) * -(-W // side) >= 40)
+    return next(enough, 0) if x.numel() * len(weight) >= 2**25 else 0
+
+
+class _Shortcuts(TorchFunctionMode):
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if (
+            function is not torch.conv2d
+            or len(args) != 7
+            or not (side := _tile_side(*args[:2], *args[3:]))
+        ):
+            return function(*args, **kwargs or {})
+        from retina_lib.training.winograd import winograd
+
+        x, weight, bias = args[:3]
+        y = winograd(x, weight, side)
+        return y if bias is None else y.add_(bias[:, None, None])
+
 # %% ../../nbs/training/devices.ipynb #caf7713d
 def has_bfloat16(device: torch.device) -> bool:
     """Whether mixed precision pays on this device."""
@@ -60,6 +91,8 @@ def has_bfloat16(device: torch.device) -> bool:
 
 def autocast(device: torch.device, mixed: bool) -> AbstractContextManager:
     """The context in which a method computes."""
+    if device.type == "cpu":
+        return _Shortcuts()
     return (
         torch.autocast("cuda", torch.bfloat16, cache_enabled=False)
         if mixed and has_bfloat16(device)

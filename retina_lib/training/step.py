@@ -7,6 +7,7 @@ __all__ = ['Replay', 'Stepper']
 
 # %% ../../nbs/training/step.ipynb #7b91f19c
 from collections.abc import Callable, Hashable
+from typing import Any
 
 import torch
 from torch import Tensor, distributed
@@ -81,6 +82,7 @@ class Stepper:
         self, method: Method, config: RunConfig, device: torch.device, graphs: bool = True
     ) -> None:
         self.method, self.config, self.device, self.groups = method, config, device, method.groups()
+        self.listeners: list[Any] = [m for m in method.modules() if hasattr(m, "begin_step")]
         self.optimisers = {
             name: _optimiser(group, config, device) for name, group in self.groups.items()
         }
@@ -111,7 +113,7 @@ class Stepper:
         """Take step number `step` on uint8 pictures. Its scalars stay on the device."""
         if not self.method.training:
             self.method.train()
-        phase = self.method.begin_step(step / self.config.steps)
+        phase = tuple(module.begin_step(step / self.config.steps) for module in self.listeners)
         for part in (
             part for o in self.optimisers.values() for part in o.param_groups if part["peak"]
         ):

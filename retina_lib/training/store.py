@@ -15,19 +15,22 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import numpy as np
+import torch
 from filelock import FileLock, Timeout
 
 from ..data.dataset import Dataset
 from ..data.tasks import UNKNOWN, to_targets
 from ..errors import InputError
 from ..files import atomic
+from ..methods.base import Method
 from ..methods.registry import method_class
 from ..metrics.scoring import class_probabilities, score
 from .config import RunConfig
-from .devices import has_bfloat16, pick_device, processes
+from .devices import has_bfloat16, pick_device, place, processes
 from .provenance import provenance
 from .records import Record, nest
-from .trainer import fit, predict_dataset
+from .trainer import build_method, fit, predict_dataset
+from .tuning import steady
 
 # %% ../../nbs/training/store.ipynb #e6ca1f22
 @dataclass(frozen=True)
@@ -62,6 +65,17 @@ def _histograms(values: np.ndarray, kind: np.ndarray) -> np.ndarray:
     )
 
 
+def _predict(method: Method, data: Dataset, device: torch.device, mixed: bool) -> np.ndarray:
+    """Probabilities, from one pass over each labelled picture. The other rows are not scored."""
+    labelled, index = (data.labels != UNKNOWN).any(1), data.table.index
+    distinct = data.where(index.isin(index[labelled]) & ~index.duplicated())
+    with steady():
+        probabilities = predict_dataset(method, distinct, device, mixed)
+    return np.where(
+        labelled[:, None], probabilities[distinct.table.index.get_indexer(index)], np.nan
+    )
+
+
 def _derive(
     splits: dict[str, Dataset], predictions: dict[str, np.ndarray]
 ) -> dict[str, np.ndarray]:
@@ -83,7 +97,12 @@ def _derive(
         arrays["hidden"] = np.stack([_histograms(*pair) for pair in pairs])
     return arrays
 
-# %% ../../nbs/training/store.ipynb #a2cff37b
+# %% ../../nbs/training/store.ipynb #51440ae0
+def _keep(method: Method, path: Path) -> None:
+    with atomic(path) as partial:
+        torch.save(method.state_dict(), partial)
+
+
 class RunStore:
     """The records in one folder, and the means to make those that are missing."""
 
@@ -96,15 +115,35 @@ class RunStore:
         record = Record.load(path) if path.exists() else None
         return record if record and record.facts["revision"] == run.revision else None
 
+    def _work(self, run: Run, ending: str) -> Path:
+        return self.work / f"{run.key}-r{run.revision}{ending}"
+
+    def model(self, run: Run) -> Method:
+        """The run's trained network. Weights are not committed, so it may be trained again."""
+        weights, checkpoint = self._work(run, "-weights.pt"), self._work(run, ".pt")
+        self.work.mkdir(parents=True, exist_ok=True)
+        with FileLock(self.work / f"{run.key}.lock"):
+            if not weights.exists():
+                _keep(fit(run.config, run.data, run.seed, self.device, checkpoint)[0], weights)
+                checkpoint.unlink(missing_ok=True)
+        method = build_method(run.config, run.data, run.seed)
+        method.load_state_dict(torch.load(weights, "cpu", weights_only=True))
+        return place(method, pick_device(self.device)).eval()
+
     def _train(self, run: Run) -> None:
         config, data, device = run.config, run.data, pick_device(self.device)
         if processes()[1] > 1:
             raise InputError("To share a grid, start the command several times, without torchrun.")
-        checkpoint = self.work / f"{run.key}-r{run.revision}.pt"
+        checkpoint = self._work(run, ".pt")
         method, progress = fit(config, data, run.seed, self.device, checkpoint)
-        splits = {name: part for name in ("val", "test", "hidden") if len(part := data.split(name))}
+        if run.seed == 0:
+            _keep(method, self._work(run, "-weights.pt"))
+        wanted = ["val", "test"] + ["hidden"] * ("pseudo_positive" in progress.curves[-1])
+        splits = {
+            name: part for name in wanted if ((part := data.split(name)).labels != UNKNOWN).any()
+        }
         predictions = {
-            name: predict_dataset(method, part, device, config.mixed_precision)
+            name: _predict(method, part, device, config.mixed_precision)
             for name, part in splits.items()
         }
         with atomic(self.work / f"{run.key}-predictions.npz") as partial:

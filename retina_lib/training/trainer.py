@@ -27,6 +27,7 @@ from .config import RunConfig
 from .devices import infer, pick_device, place, processes, to_device
 from .sampler import draw_batches
 from .step import Stepper
+from .tuning import steady
 
 # %% ../../nbs/training/trainer.ipynb #1c367422
 def predict_dataset(
@@ -183,6 +184,7 @@ def fit(
     )
     targets = to_targets(train.labels, train.tasks)
     method = place(build_method(config, data, seed), where)
+    method.see_labels(to_device(targets, where))
     stepper = Stepper(method, config, where)
     progress = _restore(checkpoint, stepper) if checkpoint and checkpoint.exists() else Progress()
     validations = {
@@ -192,7 +194,7 @@ def fit(
     pending: list[tuple[list[str], Tensor]] = []
 
     bar = progress_bar(None if rank else label, progress.step, config.steps)
-    with bar, torch.backends.cudnn.flags(enabled=True, benchmark=False, deterministic=True):
+    with bar, steady():
         for step in range(progress.step, config.steps):
             torch.manual_seed(np.random.SeedSequence([seed, step, rank]).generate_state(1)[0])
             rows = batches[step, rank::world]
