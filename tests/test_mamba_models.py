@@ -11,6 +11,7 @@ from retina_lib.errors import InputError
 from retina_lib.losses.evidential import EvidentialLoss, EvidentialOptions
 from retina_lib.models.clear import ClearMamba
 from retina_lib.models.rap import opinion, to_evidence
+from retina_lib.models.vmamba import VMamba
 
 GOLDEN = Path(__file__).parent / "golden"
 SIZES = {"t": "medmamba_tiny", "s": "medmamba_small", "b": "medmamba_base"}
@@ -163,6 +164,38 @@ def test_every_size_has_the_authors_keys_and_shapes():
             }
             assert shapes(model) == body | entry["shapes"]
             assert sum(p.numel() for p in model.parameters()) == entry["parameters"]
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.float64, 1e-9)])
+def test_vmamba_matches_the_authors(golden, dtype, tolerance):
+    data, config = golden("vmamba_tiny")
+    model, images = restored(VMamba(**config), data, "cpu")
+    close(model.to(dtype)(images.to(dtype)), data["logits"], tolerance)
+
+
+def test_vmamba_has_the_authors_keys_and_shapes():
+    entry = json.loads((GOLDEN / "vmamba_shapes.json").read_text())["vmamba_t_s1l8"]
+    with torch.device("meta"):
+        model = timm.create_model("vmamba_tiny")
+    assert shapes(model) == entry["shapes"]
+    assert sum(p.numel() for p in model.parameters()) == entry["parameters"]
+
+
+def test_vmamba_reads_the_layout_of_the_authors_files(tmp_path):
+    narrow = {"depths": [1] * 4, "dims": [8, 16, 32, 64]}
+    source, images = VMamba(**narrow).eval(), torch.rand(2, 3, 45, 77)
+    saved = {
+        key: value[..., None, None] if key.endswith(("proj.weight", "fc1.weight")) else value
+        for key, value in source.state_dict().items()
+    }
+    torch.save({"model": saved}, tmp_path / "vmamba.pth")
+    local = {"file": str(tmp_path / "vmamba.pth"), "url": ""}
+    loaded = timm.create_model(
+        "vmamba_tiny", pretrained=True, num_classes=0, pretrained_cfg_overlay=local, **narrow
+    )
+    close(source.classifier.head(loaded.eval()(images)), source(images).detach(), 1e-6)
+    maps = timm.create_model("vmamba_tiny", features_only=True, **narrow)(images)
+    assert [m.shape[1:] for m in maps] == [(12, 20, 8), (6, 10, 16), (3, 5, 32), (2, 3, 64)]
 
 
 def test_start_values():

@@ -26,13 +26,14 @@ def _uniform(*shape: int) -> nn.Parameter:
 
 # %% ../../nbs/models/ss2d.ipynb #5ec6ac1a
 class SS2D(nn.Module):
-    """The gated four-direction scan on (batch, height, width, channels), with MedMamba's keys."""
+    """The four-direction scan on (batch, height, width, channels), with the authors' keys."""
 
-    def __init__(self, width: int, d_state: int = 16) -> None:
+    def __init__(self, width: int, d_state: int = 16, gated: bool = True) -> None:
         super().__init__()
-        inner, rank = 2 * width, math.ceil(width / 16)
-        self.in_proj = nn.Linear(width, 2 * inner, bias=False)
-        self.conv2d = nn.Conv2d(inner, inner, 3, padding=1, groups=inner)
+        self.gated = gated
+        inner, rank = 2 * width if gated else width, math.ceil(width / 16)
+        self.in_proj = nn.Linear(width, 2 * inner if gated else inner, bias=False)
+        self.conv2d = nn.Conv2d(inner, inner, 3, padding=1, groups=inner, bias=gated)
         self.x_proj_weight = _uniform(4, rank + 2 * d_state, inner)
         self.dt_projs_weight = _uniform(4, inner, rank)
         self.dt_projs_bias = nn.Parameter(step_bias(4, inner))
@@ -57,6 +58,9 @@ class SS2D(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         """A map of the same shape."""
-        x, gate = (F.linear(features, weight) for weight in self.in_proj.weight.chunk(2))
+        x, *gate = (
+            F.linear(features, weight) for weight in self.in_proj.weight.chunk(1 + self.gated)
+        )
         x = F.silu(self.conv2d(x.permute(0, 3, 1, 2))).permute(0, 2, 3, 1)
-        return self.out_proj(self.out_norm(self.mix(x)) * F.silu(gate))
+        x = self.out_norm(self.mix(x))
+        return self.out_proj(x * F.silu(gate[0]) if self.gated else x)
