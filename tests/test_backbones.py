@@ -5,6 +5,7 @@ from torch.testing import assert_close
 
 from retina_lib.errors import InputError, Unavailable
 from retina_lib.models.backbones import Backbone, create_network
+from retina_lib.models.vmamba import VMamba
 
 SMALL = {
     "test_resnet": {},
@@ -23,6 +24,7 @@ SMALL = {
         "init_values": 1.0,
     },
     "medmamba_tiny": {"dims": (8, 16, 32, 64), "depths": (1, 1, 1, 1)},
+    "vmamba_tiny": {"dims": (8, 16, 32, 64), "depths": (1, 1, 1, 1)},
 }
 
 
@@ -45,6 +47,7 @@ def channels_first(network, x):
 
 def last_map(network, images):
     x = network.forward_features(images)
+    x = network.classifier.norm(x) if isinstance(network, VMamba) else x
     return channels_first(
         network, network.head.norm(x) if isinstance(network, timm.models.ConvNeXt) else x
     )

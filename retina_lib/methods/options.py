@@ -8,8 +8,10 @@ __all__ = ['BackboneOptions']
 # %% ../../nbs/methods/options.ipynb #c84b0295
 from dataclasses import dataclass
 
+from ..errors import require_known
+from ..models.adapters import ADAPTERS
 from ..models.backbones import Backbone
-from ..options import Checked
+from ..options import Checked, bounded
 
 # %% ../../nbs/methods/options.ipynb #935074f4
 @dataclass(frozen=True)
@@ -20,10 +22,26 @@ class BackboneOptions(Checked):
     pretrained: bool = True
     output_stride: int | None = None
     normalise: bool = False
+    frozen: bool = False
+    adapter: str | None = None
+    adapter_rank: int = bounded(8, 1, 1024)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.adapter is not None:
+            require_known(self.adapter, ADAPTERS, "adapter")
 
     def build_backbone(self, image_size: int, fetch: bool, stem_sites: bool = False) -> Backbone:
         """The backbone. Without `fetch` its weights are random."""
-        pretrained = self.pretrained and fetch
-        return Backbone(
-            self.backbone, pretrained, image_size, self.output_stride, self.normalise, stem_sites
+        pretrained, frozen = self.pretrained and fetch, self.frozen or self.adapter is not None
+        backbone = Backbone(
+            self.backbone,
+            pretrained,
+            image_size,
+            self.output_stride,
+            self.normalise or frozen,
+            stem_sites,
         )
+        if frozen:
+            backbone.freeze(self.adapter, self.adapter_rank)
+        return backbone
