@@ -20,17 +20,16 @@ from .recurrence import plain_scan, visiting_order
 
 # %% ../../nbs/scan/operator.ipynb #aba2e26f
 class Kernel(NamedTuple):
-    """A kernel's module, the multiples it needs, and how often it notes a state (0: never)."""
+    """A kernel's module, and the multiples that it needs."""
 
     module: str
     channels: int
     states: int
-    every: int
 
 
-KERNELS = {"cpu": Kernel("retina_lib.scan.cpu", 16, 1, 32)}
+KERNELS = {"cpu": Kernel("retina_lib.scan.cpu", 16, 1)}
 if find_spec("triton") and torch.version.hip is None:
-    KERNELS["cuda"] = Kernel("retina_lib.scan.gpu", 1, 4, 0)
+    KERNELS["cuda"] = Kernel("retina_lib.scan.gpu", 1, 4)
 
 _order = cache(visiting_order)
 # "retina_lib" in the library. Run as a notebook, this must not replace the library's operators.
@@ -47,7 +46,10 @@ def _launch(name: str, inputs: list[Tensor], width: int, softplus: bool, *others
 
 
 def _room_for_states(delta: Tensor, A: Tensor, training: bool) -> Tensor:
-    (batch, L, K, E), every = delta.shape, KERNELS[delta.device.type].every
+    (batch, L, K, E), every = (
+        delta.shape,
+        import_module(KERNELS[delta.device.type].module).NOTE_EVERY,
+    )
     return A.new_empty(
         batch, K, (L + every - 1) // every if training and every else 0, E * A.shape[2]
     )

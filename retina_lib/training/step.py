@@ -14,6 +14,7 @@ from torch import Tensor, distributed
 
 from ..data.augment import augment
 from ..methods.base import Group, Method
+from .compiling import compile_objectives
 from .config import RunConfig
 from .devices import as_images, autocast, processes
 
@@ -79,10 +80,16 @@ class Stepper:
     """Trains a method that is already on `device`, one batch per call."""
 
     def __init__(
-        self, method: Method, config: RunConfig, device: torch.device, graphs: bool = True
+        self,
+        method: Method,
+        config: RunConfig,
+        device: torch.device,
+        graphs: bool = True,
+        compiled: bool = False,
     ) -> None:
         self.method, self.config, self.device, self.groups = method, config, device, method.groups()
         self.listeners: list[Any] = [m for m in method.modules() if hasattr(m, "begin_step")]
+        self.objectives = compile_objectives(method) if compiled else method.objectives
         self.optimisers = {
             name: _optimiser(group, config, device) for name, group in self.groups.items()
         }
@@ -95,9 +102,7 @@ class Stepper:
     def _step(self, pixels: Tensor, targets: Tensor) -> dict[str, Tensor]:
         images = augment(as_images(pixels), self.config.augmentation, self.config.image_size)
         with autocast(self.device, self.config.mixed_precision):
-            values = self.method.objectives(
-                images.contiguous(memory_format=torch.channels_last), targets
-            )
+            values = self.objectives(images.contiguous(memory_format=torch.channels_last), targets)
         for remaining, (name, group) in enumerate(self.groups.items(), 1 - len(self.groups)):
             values[name].backward(inputs=group.parameters, retain_graph=remaining < 0)
             if processes()[1] > 1:

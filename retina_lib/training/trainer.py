@@ -23,6 +23,7 @@ from ..methods.base import Method
 from ..methods.registry import method_class
 from ..metrics.scoring import mean_score, score
 from .bars import progress_bar
+from .compiling import repays
 from .config import RunConfig
 from .devices import infer, pick_device, place, processes, to_device
 from .sampler import draw_batches
@@ -99,8 +100,15 @@ def _save(path: Path, progress: Progress, stepper: Stepper) -> None:
         )
 
 
-def _restore(path: Path, stepper: Stepper) -> Progress:
-    saved = torch.load(path, "cpu", weights_only=True)
+def _restore(path: Path | None, stepper: Stepper) -> Progress:
+    rank, world = processes()
+    found = [
+        torch.load(path, "cpu", weights_only=True) if not rank and path and path.exists() else None
+    ]
+    if world > 1:  # only the first process's machine has the file
+        distributed.broadcast_object_list(found)
+    if (saved := found[0]) is None:
+        return Progress()
     if saved["format"] != CHECKPOINT_FORMAT:
         raise InputError(
             f"{path} was written by a later release. Upgrade, or delete it to start over."
@@ -167,11 +175,13 @@ def fit(
     checkpoint: Path | None = None,
     label: str | None = "training",
     save_every: float = 60,
+    sharers: int = 1,
 ) -> tuple[Method, Progress]:
     """Train, and return the method with the selected weights.
 
     The run is saved to `checkpoint` every `save_every` seconds, and resumes from it if it exists.
-    `label` names the progress bar, and None hides it.
+    `label` names the progress bar, and None hides it. `sharers` counts the runs that would share
+    compiled code with this one.
     """
     where, (rank, world) = pick_device(device), processes()
     train, val = _splits(config, data)
@@ -185,8 +195,8 @@ def fit(
     targets = to_targets(train.labels, train.tasks)
     method = place(build_method(config, data, seed), where)
     method.see_labels(to_device(targets, where))
-    stepper = Stepper(method, config, where)
-    progress = _restore(checkpoint, stepper) if checkpoint and checkpoint.exists() else Progress()
+    stepper = Stepper(method, config, where, compiled=repays(config, where, sharers))
+    progress = _restore(checkpoint, stepper)
     validations = {
         -(-config.steps * (i + 1) // config.validations) for i in range(config.validations)
     }

@@ -50,7 +50,7 @@ def _reproduce(args: Namespace) -> int:
         return 0
     given = {
         key: getattr(args, key)
-        for key in ("profile", "data", "out", "device", "seeds", "only", "epochs")
+        for key in ("profile", "data", "out", "device", "seeds", "only", "epochs", "ray")
     }
     status = 0
     for name, outcome in reproduce(args.names, not args.no_kernel, **given):
@@ -66,13 +66,23 @@ def _reproduce(args: Namespace) -> int:
 
 
 def _bench(args: Namespace) -> None:
-    """Time the scan and the training steps."""
+    """Time the scan, the training steps, the data pipeline and the commands."""
+    from retina_lib.bench.commands import bench_commands
+    from retina_lib.bench.feeding import bench_feeding
+
     from retina_lib.bench.scan import bench_scan
-    from retina_lib.bench.steps import bench_steps
+    from retina_lib.bench.steps import bench_shapes, bench_steps
     from retina_lib.errors import require_known
     from retina_lib.training.devices import hardware, pick_device
 
-    device, parts = pick_device(args.device), {"scan": bench_scan, "steps": bench_steps}
+    device = pick_device(args.device)
+    parts: dict[str, Callable] = {
+        "scan": bench_scan,
+        "steps": bench_steps,
+        "shapes": bench_shapes,
+        "feeding": bench_feeding,
+        "commands": bench_commands,
+    }
     for name in args.parts:
         require_known(name, parts, "benchmark")
     for name in args.parts or parts:
@@ -115,11 +125,19 @@ def _study_commands(commands: Any) -> None:
         help="another length; results go to a folder of their own",
     )
     parser.add_argument(
+        "--ray", metavar="ADDRESS", help="train on a running Ray cluster, such as auto or HOST:6379"
+    )
+    parser.add_argument(
         "--no-kernel", action="store_true", help="run in this process, without Jupyter"
     )
 
     parser = _command(commands, "bench", _bench)
-    parser.add_argument("parts", nargs="*", metavar="PART", help="scan or steps (default: both)")
+    parser.add_argument(
+        "parts",
+        nargs="*",
+        metavar="PART",
+        help="scan, steps, shapes, feeding or commands (default: all)",
+    )
 
 # %% ../../nbs/workflows/cli.ipynb #504e0162
 def main(arguments: Sequence[str] | None = None) -> int:

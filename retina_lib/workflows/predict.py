@@ -20,6 +20,7 @@ from ..data.prepare import prepare_many
 from ..data.sheets import write_csv
 from ..data.tasks import decide, output_names, output_slices
 from ..errors import InputError
+from ..training.tuning import steady
 from .audit import Paths
 from .model import Model, load_model
 from .outputs import require_free
@@ -78,5 +79,6 @@ def predict(
         if not counts:
             raise InputError("There are no files in the given folders.")
 
-    write_csv(counted(), out)
+    with steady():
+        write_csv(counted(), out)
     return counts

@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from ..data.benchmark import Benchmark
 from ..data.dataset import Dataset
+from ..training.config import RunConfig
 from ..training.profiles import constant_config, profile_settings
 from .study import Row, Study
 
@@ -48,15 +49,21 @@ def resnet_rows(study: Study, data: Dataset) -> dict[str, Row]:
         rows[f"ResNet{depth} ({side})"] = (replace(base, image_size=side, options=options), data)
     return rows
 
-# %% ../../nbs/workflows/rows.ipynb #5be05a65
+# %% ../../nbs/workflows/rows.ipynb #6afa1737
+def _own_share(config: RunConfig, own: Dataset, whole: Dataset) -> RunConfig:
+    sites, all_sites = (data.split("train").table["source"].nunique() for data in (own, whole))
+    return replace(config, steps=-(-config.steps * sites // all_sites))
+
+
 def screening_rows(study: Study, benchmark: Benchmark) -> dict[str, Row]:
     """The methods of PSScreen's Tables 2 to 5."""
     data = benchmark.partial()
+    heads = study.config("psscreen", "multiheads", data)
     singles = [benchmark.single(task) for task in data.tasks]
     return {
         "Constant": (constant_config(data), data),
-        "MultiNets": [(study.config("psscreen", "multiheads", own), own) for own in singles],
-        "MultiHeads": (study.config("psscreen", "multiheads", data), data),
+        "MultiNets": [(_own_share(heads, own, data), own) for own in singles],
+        "MultiHeads": (heads, data),
         **dict.fromkeys(["SST", "SARB", "HST", "BoostLU", "CALDNR"], "not implemented"),
         "PSScreen V1": (study.config("psscreen", "psscreen-v1", data), data),
         "PSScreen V2": (study.config("psscreen", "psscreen-v2", data), data),

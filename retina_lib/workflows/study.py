@@ -20,6 +20,7 @@ from ..errors import InputError, Unavailable, require_known
 from ..evaluation.tables import Result
 from ..options import Checked
 from ..settings import PROFILES, default_path, settings
+from ..training.cluster import Cluster
 from ..training.config import RunConfig
 from ..training.profiles import profile_config, profile_settings
 from ..training.store import Run, RunStore
@@ -49,6 +50,7 @@ class Study(Checked):
     seeds: list | int | None = None  # the seeds to train; tables use every seed that has a record
     only: list | str | None = None  # the rows to train; with [] nothing is trained
     epochs: int | None = None  # another length, whose results go to OUT/PROFILE-Nepochs
+    ray: str | None = None  # the address of a Ray cluster to train on
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -64,7 +66,7 @@ class Study(Checked):
         names = [f.name for f in fields(cls)]
         for name in _injected(namespace.get("In", [])):
             require_known(name, names, "parameter")
-        return cls(**{name: namespace[name] for name in names})
+        return cls(**{name: namespace[name] for name in names if name in namespace})
 
     def _seeds(self) -> list[int]:
         if self.seeds is None:
@@ -113,11 +115,18 @@ class Study(Checked):
         for name in wanted or []:
             require_known(name, grid, "row")
         trained = [row for name, row in rows.items() if wanted is None or name in wanted]
-        store.get([Run(*part, seed) for seed in self._seeds() for row in trained for part in row])
+        seeds = self._seeds()
+        runs = [Run(*part, seed) for seed in seeds for row in trained for part in row]
+        if self.ray:
+            shares = settings("ray")
+            Cluster(
+                self.ray, shares["runs_per_gpu"].get(self.profile, 1), shares["cpus_per_run"]
+            ).train(store, runs)
+        store.get(runs)
 
         results = {name: Result(reason=row) for name, row in grid.items() if isinstance(row, str)}
+        seeds = sorted({*seeds, *settings("study")["seeds"]})
         for name, row in rows.items():
-            seeds = sorted({*self._seeds(), *settings("study")["seeds"]})
             found = {seed: [store.find(Run(*part, seed)) for part in row] for seed in seeds}
             whole = {
                 seed: [r for r in records if r] for seed, records in found.items() if all(records)
