@@ -23,7 +23,7 @@ from ..data.phantoms import grading_phantoms
 # %% ../../nbs/bench/commands.ipynb #28e9cd74
 def _write_folder(folder: Path, count: int) -> None:
     """Class folders of pictures that differ enough to pass the audit."""
-    rng, disc = np.random.default_rng(0), grading_phantoms(10, 96).pixels[0]
+    rng, disc = np.random.default_rng(0), grading_phantoms(15, 96).pixels[0]
     for i in range(count):
         (own := folder / ("ill" if i % 2 else "well")).mkdir(parents=True, exist_ok=True)
         shading = Image.fromarray(rng.integers(60, 256, (24, 24), dtype=np.uint8)).resize((96, 96))

@@ -48,7 +48,7 @@ def _pillow(path: str, size: int) -> np.ndarray:
 
 def first_pass(count: int = 48, side: int = 2848, size: int = 224) -> tuple[float, float]:
     """Milliseconds per photograph for the cache, and for plain Pillow."""
-    disc = Image.fromarray(grading_phantoms(10, 256).pixels[0]).resize((side, side))
+    disc = Image.fromarray(grading_phantoms(15, 256).pixels[0]).resize((side, side))
     picture = np.asarray(ImageOps.pad(disc, (side * 3 // 2, side)))
     noise = np.random.default_rng(0).integers(4, size=picture.shape, dtype=np.uint8)
     with TemporaryDirectory() as folder, patch.dict(os.environ, RETINA_CACHE=folder):
