@@ -14,12 +14,14 @@ import torch
 from torch import Tensor, nn
 
 from ..data.tasks import Task
+from ..errors import require_known
 from .base import Group
 from .psscreen import PSScreen, PSScreenOptions, holding_statistics
 from ..options import bounded
 from ..perturb.base import Perturbation
 from ..perturb.lf_dropout import LFDropout
-from ..perturb.lf_uncert import LFUncert
+from ..perturb.registry import NOISES
+from ..perturb.styleadv import StyleAdv, attack, evaluating
 
 # %% ../../nbs/methods/psscreen_v2.ipynb #458c17e4
 @dataclass(frozen=True)
@@ -36,9 +38,14 @@ class V2Options(PSScreenOptions):
     p: float = bounded(0.2, 0, 1)  # LF-Dropout's probability
     paired_mask: bool = True  # mirror bins are dropped together
 
+    noise: str = "lf-uncert"  # Student 2's
     adversary_learning_rate: float = bounded(1e-3)  # 0 keeps the noise scales fixed
     max_scale: float = bounded(2.0, 1e-3)  # their cap, as a multiple of the first batch's spread
     phase_grad: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_known(self.noise, NOISES, "noise")
 
     @property
     def has_student2(self) -> bool:
@@ -63,10 +70,16 @@ class PSScreenV2(PSScreen):
 
     def perturbation(self, channels: int) -> Perturbation:
         """Student 2's noise for one site. Its parameters, if any, are the adversary's."""
-        options = self.options
-        return LFUncert(
-            channels, options.r, options.min_window, options.max_scale, options.phase_grad
-        )
+        return NOISES[self.options.noise].build(channels, self.options)
+
+    def aim(self, images: Tensor, targets: Tensor) -> None:
+        """Turn noise that is an attack, such as StyleAdv, against this batch's known labels."""
+        with evaluating(self.backbone, self.head):
+            first = self.backbone.start(images).detach()
+            attack(
+                self.perturbations,
+                lambda probes: self.bce(self.head(self.backbone.finish(first, probes)), targets),
+            )
 
     def groups(self) -> dict[str, Group]:
         """The model and, if there are noise scales to learn, the adversary."""
@@ -81,6 +94,8 @@ class PSScreenV2(PSScreen):
             if self.options.student1 and self.weight("student1"):
                 terms["student1"] = self.bce(self.head(self.dropout(lesson.last)), lesson.pseudo)
             if self.options.has_student2:
+                if isinstance(self.perturbations[0], StyleAdv):
+                    self.aim(images, targets)
                 student = self.head(self.backbone.finish(lesson.first, self.perturbations))
                 terms |= {"known": self.bce(student, targets), **self.imitation(lesson, student)}
                 reports = [site.report() for site in self.perturbations]
