@@ -14,6 +14,8 @@ from retina_lib.methods.registry import METHODS, method_class
 from retina_lib.training.trainer import fit
 
 PINS = Path(__file__).with_name("method_pins.json")
+# These act on unknown labels, which the last batch alone may lack, so their pins span all steps.
+AVERAGED = {"boostlu", "caldnr", "hst", "sarb", "sst"}
 
 
 @pytest.mark.parametrize("task", [DR_GRADE, Task("amd")])
@@ -21,6 +23,7 @@ PINS = Path(__file__).with_name("method_pins.json")
 def test_the_contract(name, task):
     kind, outputs = method_class(name), len(output_names([task]))
     method, images = kind([task], kind.parse(OPTIONS[name]), 32), torch.rand(4, 3, 32, 32)
+    method.see_labels(torch.eye(outputs))
     method.begin_step(0.9)
     values, groups = method.objectives(images, torch.eye(outputs)[[0] * 4]), method.groups()
     assert all(value.shape == () and value.isfinite() for value in values.values())
@@ -46,7 +49,9 @@ def behaviour(name):
     labels = table.assign(amd=[0, 1, None, 1] * 5)
     tasks = (DR_GRADE,) if name in ("classifier", "clear") else (DR_GRADE, Task("amd"))
     data = Dataset("noise", labels, tasks, pixels.numpy(), "noise")
-    _, progress = fit(tiny(name, steps=4, select="last", learning_rate=3e-4), data, 0, "cpu")
+    rows = 1 if name in AVERAGED else 4
+    config = tiny(name, steps=4, validations=rows, select="last", learning_rate=3e-4)
+    _, progress = fit(config, data, 0, "cpu")
     return {key: progress.curves[-1][key] for key in progress.curves[-1] if key != "step"}
 
 

@@ -30,12 +30,17 @@ MAMBA = {"architecture": {"depths": [1], "dims": [8], "d_state": 3}}
 RESNET = {"backbone": "test_resnet"}
 TEXT = RESNET | {"neck_width": 8, "attention_width": 8, "descriptions": {"amd": "spots"}}
 OPTIONS = {
+    "boostlu": RESNET,
+    "caldnr": TEXT,
     "classifier": MAMBA,
     "clear": MAMBA,
     "constant": {},
+    "hst": TEXT,
     "multiheads": RESNET,
     "psscreen-v1": TEXT,
     "psscreen-v2": TEXT,
+    "sarb": TEXT,
+    "sst": TEXT,
 }
 
 

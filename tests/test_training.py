@@ -24,14 +24,21 @@ from retina_lib.training.trainer import Diverged, build_method, fit
 
 NARROW = {"architecture": {"depths": [1, 1], "dims": [16, 32]}}
 TINY = {"backbone": "test_resnet", "pretrained": False}
-HEAD = TINY | {"text_encoder": "random", "neck_width": 16, "attention_width": 8, "tau": 0.55}
+SEMANTIC = TINY | {"text_encoder": "random", "neck_width": 16, "attention_width": 8}
+HEAD = SEMANTIC | {"tau": 0.55}
+GUESSING = SEMANTIC | {"queue_length": 8, "threshold": 0.1}
 OPTIONS = {
+    "boostlu": TINY,
+    "caldnr": GUESSING,
     "classifier": NARROW,
     "clear": NARROW,
     "constant": {},
+    "hst": GUESSING | {"prototypes": 2},
     "multiheads": TINY,
     "psscreen-v1": HEAD,
     "psscreen-v2": HEAD | {"min_window": 3},
+    "sarb": SEMANTIC | {"queue_length": 8, "prototypes": 2},
+    "sst": GUESSING,
 }
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 WORKER = Path(__file__).with_name("train_worker.py")

@@ -36,13 +36,13 @@ def known_mean(values: Tensor, known: Tensor, per_image: bool = False) -> Tensor
 def partial_bce(
     logits: Tensor, targets: Tensor, per_image: bool = False, balance: int | None = None
 ) -> Tensor:
-    """Binary cross-entropy over the known targets.
+    """Binary cross-entropy over the known targets, which may be soft: anywhere from 0 to 1.
 
     In the column `balance`, positives are weighted by the negatives' share of that column's known
     targets, and negatives by the positives' share.
     """
     logits, known = precise(logits), targets != UNKNOWN
-    truth = (targets == 1).to(logits.dtype)
+    truth = targets.clamp(min=0).to(logits.dtype)
     losses = F.binary_cross_entropy_with_logits(logits, truth, reduction="none")
     if balance is not None:
         weights = torch.ones_like(losses)

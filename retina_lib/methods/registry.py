@@ -13,12 +13,17 @@ from .base import Method
 
 # %% ../../nbs/methods/registry.ipynb #db6675b2
 METHODS = {
+    "boostlu": "boostlu.BoostLU",
+    "caldnr": "caldnr.CALDNR",
     "classifier": "classifier.Classifier",
     "clear": "clear.Clear",
     "constant": "constant.Constant",
+    "hst": "hst.HST",
     "multiheads": "multiheads.MultiHeads",
     "psscreen-v1": "psscreen_v1.PSScreenV1",
     "psscreen-v2": "psscreen_v2.PSScreenV2",
+    "sarb": "sarb.SARB",
+    "sst": "sst.SST",
 }
 
 
