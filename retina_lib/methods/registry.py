@@ -24,6 +24,7 @@ METHODS = {
     "psscreen-v2": "psscreen_v2.PSScreenV2",
     "sarb": "sarb.SARB",
     "sst": "sst.SST",
+    "zero-shot": "zero_shot.ZeroShot",
 }
 
 
