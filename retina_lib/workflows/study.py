@@ -7,7 +7,7 @@ __all__ = ['Training', 'Row', 'Study']
 
 # %% ../../nbs/workflows/study.ipynb #8c574886
 import ast
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Self
@@ -23,7 +23,8 @@ from ..settings import PROFILES, default_path, settings
 from ..training.cluster import Cluster
 from ..training.config import RunConfig
 from ..training.profiles import profile_config, profile_settings
-from ..training.store import Run, RunStore
+from ..training.records import Record
+from ..training.store import Analysis, Run, RunStore
 
 # %% ../../nbs/workflows/study.ipynb #8b71fad8
 def _injected(history: Sequence[str]) -> list[str]:
@@ -101,22 +102,18 @@ class Study(Checked):
         """A method at this profile's settings for a paper."""
         return profile_config(paper, self.profile, method, data, self.epochs)
 
-    def run(self, grid: Mapping[str, Row]) -> dict[str, Result]:
-        """Each row's records, after training those that are asked for and missing."""
-        store, wanted = (
-            RunStore(self.folder, self.device),
-            [self.only] if isinstance(self.only, str) else self.only,
-        )
-        rows = {
-            name: row if isinstance(row, list) else [row]
-            for name, row in grid.items()
-            if not isinstance(row, str)
-        }
+    def _wanted(self, grid: Mapping[str, object]) -> list[str]:
+        """The rows that may be trained."""
+        wanted = [self.only] if isinstance(self.only, str) else self.only
         for name in wanted or []:
             require_known(name, grid, "row")
-        trained = [row for name, row in rows.items() if wanted is None or name in wanted]
-        seeds = self._seeds()
-        runs = [Run(*part, seed) for seed in seeds for row in trained for part in row]
+        return [
+            name
+            for name, row in grid.items()
+            if not isinstance(row, str) and (wanted is None or name in wanted)
+        ]
+
+    def _train(self, store: RunStore, runs: list[Run]) -> None:
         if self.ray:
             shares = settings("ray")
             Cluster(
@@ -124,14 +121,65 @@ class Study(Checked):
             ).train(store, runs)
         store.get(runs)
 
+    def _results(
+        self, grid: Mapping[str, object], find: Callable[[str, int], list[Record | None]]
+    ) -> dict[str, Result]:
+        """Each row with the seeds for which `find` gives all of its records."""
+        seeds = sorted({*self._seeds(), *settings("study")["seeds"]})
         results = {name: Result(reason=row) for name, row in grid.items() if isinstance(row, str)}
-        seeds = sorted({*seeds, *settings("study")["seeds"]})
-        for name, row in rows.items():
-            found = {seed: [store.find(Run(*part, seed)) for part in row] for seed in seeds}
+        rows = [name for name in grid if name not in results]
+        for name in rows:
+            found = {seed: find(name, seed) for seed in seeds}
             whole = {
                 seed: [r for r in records if r] for seed, records in found.items() if all(records)
             }
             results[name] = Result(whole, "not trained yet")
         if not any(result.seeds for result in results.values()):
-            raise Unavailable(f"None of these rows has been trained: {', '.join(rows)}.")
+            reasons = " ".join(dict.fromkeys(result.reason for result in results.values()))
+            raise Unavailable(
+                f"None of these rows has been trained: {', '.join(rows)}." if rows else reasons
+            )
         return {name: results[name] for name in grid}
+
+    def run(self, grid: Mapping[str, Row]) -> dict[str, Result]:
+        """Each row's records, after training those that are asked for and missing."""
+        store = RunStore(self.folder, self.device)
+        rows = {
+            name: row if isinstance(row, list) else [row]
+            for name, row in grid.items()
+            if not isinstance(row, str)
+        }
+        self._train(
+            store,
+            [
+                Run(*part, seed)
+                for seed in self._seeds()
+                for name in self._wanted(grid)
+                for part in rows[name]
+            ],
+        )
+        return self._results(
+            grid, lambda name, seed: [store.find(Run(*part, seed)) for part in rows[name]]
+        )
+
+    def derive(self, grid: Mapping[str, tuple[Any, Analysis] | str]) -> dict[str, Result]:
+        """Each row's findings. A row is one network's `Training` with an analysis, or a reason.
+
+        Only the first of `seeds` is analysed, as only seed 0's weights are kept from training.
+        The results hold every seed that has findings.
+        """
+        store = RunStore(self.folder, self.device)
+        rows = {name: row for name, row in grid.items() if not isinstance(row, str)}
+
+        def job(name: str, seed: int) -> tuple[Run, Analysis]:
+            (config, data), analysis = rows[name]
+            return Run(config, data, seed), analysis
+
+        jobs = {name: job(name, seed) for name in self._wanted(grid) for seed in self._seeds()[:1]}
+        self._train(store, [run for run, _ in jobs.values()])
+        for name, (run, analysis) in jobs.items():
+            try:
+                store.derive(run, analysis)
+            except Unavailable as reason:
+                grid = {**grid, name: str(reason)}
+        return self._results(grid, lambda name, seed: [store.find_derived(*job(name, seed))])
