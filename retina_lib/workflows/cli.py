@@ -17,6 +17,7 @@ from typing import Any
 from ..errors import InputError
 from ..settings import PROFILES
 from .commands import _given, _shared, own_data_commands
+from .extract import extract_command
 
 # %% ../../nbs/workflows/cli.ipynb #ec530fca
 def _command(
@@ -189,6 +190,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     _study_commands(commands)
     own_data_commands(partial(_command, commands))
     _explain_command(commands)
+    extract_command(partial(_command, commands))
     args = parser.parse_args(arguments)
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_: print(f"Warning: {message}", file=sys.stderr)

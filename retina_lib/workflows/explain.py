@@ -97,6 +97,8 @@ def _chosen(model: Model, pixels: np.ndarray, target: str | None) -> list[list[s
     """The targets of each picture."""
     if target in targets(model.tasks):
         return [[str(target)]] * len(pixels)
+    if not target and all(task.kind != "multiclass" for task in model.tasks):
+        return [[task.name for task in model.tasks]] * len(pixels)
     decisions = decide(model.probabilities(pixels), model.tasks)
     return [
         [
