@@ -11,6 +11,7 @@ import pytest
 import timm
 import torch
 from safetensors.torch import load_file, save_file
+from test_training import ByMethod, random_clip
 
 import retina_lib
 from retina_lib.data.tasks import DR_GRADE, Task
@@ -29,19 +30,36 @@ PIXELS[1] //= 4
 MAMBA = {"architecture": {"depths": [1], "dims": [8], "d_state": 3}}
 RESNET = {"backbone": "test_resnet"}
 TEXT = RESNET | {"neck_width": 8, "attention_width": 8, "descriptions": {"amd": "spots"}}
-OPTIONS = {
-    "boostlu": RESNET,
-    "caldnr": TEXT,
-    "classifier": MAMBA,
-    "clear": MAMBA,
-    "constant": {},
-    "hst": TEXT,
-    "multiheads": RESNET,
-    "psscreen-v1": TEXT,
-    "psscreen-v2": TEXT,
-    "sarb": TEXT,
-    "sst": TEXT,
-}
+OPTIONS = ByMethod(
+    {
+        "boostlu": RESNET,
+        "caldnr": TEXT,
+        "classifier": MAMBA,
+        "clear": MAMBA,
+        "constant": {},
+        "exam-fusion": RESNET,
+        "exam-scan": RESNET,
+        "hst": TEXT,
+        "multiheads": RESNET,
+        "psscreen-v1": TEXT,
+        "psscreen-v2": TEXT,
+        "sarb": TEXT,
+        "sst": TEXT,
+        "zero-shot": random_clip,
+    }
+)
+# One method for each way of predicting. PSScreen V1 and CALDNR predict as PSScreen V2 does, and
+# SARB and HST as SST does.
+EXPORTED = [
+    "boostlu",
+    "classifier",
+    "clear",
+    "constant",
+    "multiheads",
+    "psscreen-v2",
+    "sst",
+    "zero-shot",
+]
 
 
 def random_model(name):
@@ -88,8 +106,8 @@ def test_format_1_keeps_its_answers(offline, device):
 
 
 @pytest.mark.parametrize("name", METHODS)
-def test_every_method_loads_offline_and_exports(name, tmp_path, offline):
-    model, file = random_model(name), tmp_path / "model.onnx"
+def test_every_method_loads_offline(name, tmp_path, offline):
+    model = random_model(name)
     save_model(model, tmp_path)
     state = torch.get_rng_state()
     expected = load_model(tmp_path).probabilities(PIXELS)
@@ -97,6 +115,12 @@ def test_every_method_loads_offline_and_exports(name, tmp_path, offline):
     np.testing.assert_allclose(expected, model.probabilities(PIXELS), atol=1e-5)
     assert name == "constant" or abs(expected[0] - expected[1]).max() > 1e-3
 
+
+@pytest.mark.parametrize("name", EXPORTED)
+def test_every_way_of_predicting_exports(name, tmp_path, offline):
+    model, file = random_model(name), tmp_path / "model.onnx"
+    save_model(model, tmp_path)
+    expected = model.probabilities(PIXELS)
     assert main(["export", str(tmp_path), "--out", str(file)]) == 0
     session, proto = onnxruntime.InferenceSession(file), onnx.load(file)
     for rows in ([1], [0, 1, 0]):
@@ -109,6 +133,14 @@ def test_every_method_loads_offline_and_exports(name, tmp_path, offline):
     assert sum(node.op_type == "Scan" for node in proto.graph.node) == (OPTIONS[name] is MAMBA)
     assert json.loads(proto.metadata_props[0].value)["outputs"][-1] == "dr_grade_4"
     assert str(Path(retina_lib.__file__).parent).encode() not in file.read_bytes()
+
+
+@pytest.mark.parametrize("name", ["exam-fusion", "exam-scan"])
+def test_a_model_of_exams_is_not_exported(name, tmp_path):
+    save_model(random_model(name), tmp_path / "model")
+    with pytest.raises(InputError, match=r"reads exams.*retina predict"):
+        exporting.export(tmp_path / "model", tmp_path / "model.onnx")
+    assert [path.name for path in tmp_path.iterdir()] == ["model"]
 
 
 def test_an_export_that_differs_is_not_kept(tmp_path, monkeypatch):

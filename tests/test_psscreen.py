@@ -188,6 +188,15 @@ CHANGES = {
     "adversary_learning_rate": 0,
     "max_scale": 1,
     "phase_grad": True,
+    "noise": "dsu",
+    "frozen": True,
+    "adapter": "dora",
+    "adapter_rank": 2,
+}
+# These act only on a transformer, and an adapter must do more than freeze it.
+BASES = {
+    "adapter": {"backbone": "test_vit", "frozen": True},
+    "adapter_rank": {"backbone": "test_vit", "adapter": "dora"},
 }
 
 
@@ -200,9 +209,10 @@ def test_every_option_changes_a_step():
     assert {f.name for f in fields(PSScreenV2.Options)} == {*CHANGES, "pretrained"}
     usual = after_a_step()
     assert torch.equal(after_a_step(), usual)
-    assert [
-        key for key, value in CHANGES.items() if torch.equal(after_a_step(**{key: value}), usual)
-    ] == []
+    for key, value in CHANGES.items():
+        base = BASES.get(key, {})
+        before = after_a_step(**base) if base else usual
+        assert not torch.equal(after_a_step(**base, **{key: value}), before), key
 
 
 @pytest.mark.parametrize("cls", [PSScreenV1, PSScreenV2])

@@ -1,9 +1,13 @@
+import atexit
 import json
+import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from dataclasses import asdict, replace
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +18,7 @@ from retina_lib.data.phantoms import grading_phantoms
 from retina_lib.data.tasks import to_targets
 from retina_lib.errors import InputError
 from retina_lib.methods.classifier import Classifier
+from retina_lib.models.zero_shot import write_random_clip
 from retina_lib.training import store as store_module
 from retina_lib.training.config import RunConfig
 from retina_lib.training.devices import place
@@ -27,19 +32,43 @@ TINY = {"backbone": "test_resnet", "pretrained": False}
 SEMANTIC = TINY | {"text_encoder": "random", "neck_width": 16, "attention_width": 8}
 HEAD = SEMANTIC | {"tau": 0.55}
 GUESSING = SEMANTIC | {"queue_length": 8, "threshold": 0.1}
-OPTIONS = {
-    "boostlu": TINY,
-    "caldnr": GUESSING,
-    "classifier": NARROW,
-    "clear": NARROW,
-    "constant": {},
-    "hst": GUESSING | {"prototypes": 2},
-    "multiheads": TINY,
-    "psscreen-v1": HEAD,
-    "psscreen-v2": HEAD | {"min_window": 3},
-    "sarb": SEMANTIC | {"queue_length": 8, "prototypes": 2},
-    "sst": GUESSING,
-}
+
+
+@cache
+def random_clip():
+    """Options for a tiny image-text model, whose folder lasts as long as the process."""
+    folder = tempfile.mkdtemp()
+    atexit.register(shutil.rmtree, folder)
+    write_random_clip(folder)
+    return {"model": folder}
+
+
+class ByMethod(dict):
+    """Options by method. Those that are slow to make are functions, called when looked up."""
+
+    def __getitem__(self, method):
+        options = super().__getitem__(method)
+        return options() if callable(options) else options
+
+
+OPTIONS = ByMethod(
+    {
+        "boostlu": TINY,
+        "caldnr": GUESSING,
+        "classifier": NARROW,
+        "clear": NARROW,
+        "constant": {},
+        "exam-fusion": TINY | {"frames": 4},
+        "exam-scan": TINY | {"frames": 4, "channels": 16},
+        "hst": GUESSING | {"prototypes": 2},
+        "multiheads": TINY,
+        "psscreen-v1": HEAD,
+        "psscreen-v2": HEAD | {"min_window": 3},
+        "sarb": SEMANTIC | {"queue_length": 8, "prototypes": 2},
+        "sst": GUESSING,
+        "zero-shot": random_clip,
+    }
+)
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 WORKER = Path(__file__).with_name("train_worker.py")
 
@@ -103,7 +132,8 @@ def test_a_killed_process_resumes_exactly(data, tmp_path):
 
 
 def test_two_processes_share_one_run(tmp_path):
-    configs = [asdict(tiny(method, steps=4, validations=2)) for method in ("clear", "psscreen-v2")]
+    methods = ("clear", "psscreen-v2", "hst", "exam-scan")
+    configs = [asdict(tiny(method, steps=4, validations=2)) for method in methods]
     launcher = [
         sys.executable,
         "-m",
@@ -115,7 +145,7 @@ def test_two_processes_share_one_run(tmp_path):
         "2",
     ]
     subprocess.run([*launcher, WORKER, json.dumps(configs), tmp_path, "1"], check=True, timeout=300)
-    for method in ("clear", "psscreen-v2"):
+    for method in methods:
         first, second = (torch.load(tmp_path / f"{method}-{rank}.pt") for rank in (0, 1))
         assert first["world"] == 2 and len(first["predictions"]) == 7
         torch.testing.assert_close(first, second, atol=0, rtol=0)

@@ -8,8 +8,9 @@ if __name__ == "__main__":
     import torch
 
     from retina_lib.data.phantoms import grading_phantoms
+    from retina_lib.data.sequences import sequence_phantoms
     from retina_lib.training.config import RunConfig
-    from retina_lib.training.devices import infer, processes
+    from retina_lib.training.devices import infer, infer_exams, processes
     from retina_lib.training.trainer import fit, predict_dataset
 
     settings, folder, cpu = json.loads(sys.argv[1]), Path(sys.argv[2]), torch.device("cpu")
@@ -19,12 +20,18 @@ if __name__ == "__main__":
         fit(RunConfig(**settings), data, 0, "cpu", folder / "run.pt", save_every=0)
         sys.exit()
     for config in settings:
-        method, _ = fit(RunConfig(**config), data, 0, "cpu")
-        seven, (rank, world) = data.where(data.table.index < 7), processes()
+        own = sequence_phantoms(20, 32) if config["method"].startswith("exam-") else data
+        method, _ = fit(RunConfig(**config), own, 0, "cpu")
+        seven, (rank, world) = own.where(own.table.index < 7), processes()
+        if method.by_exam:
+            frames = [(i, own.pixels[frame]) for i in range(7) for frame in own.frames[i]]
+            alone = torch.stack([answer for _, answer in infer_exams(method, frames, cpu)])
+        else:
+            alone = infer(method, seven.images(), cpu)
         result = {
             "world": world,
             "weights": method.state_dict(),
             "predictions": torch.tensor(predict_dataset(method, seven, cpu)),
-            "alone": infer(method, seven.images(), cpu),
+            "alone": alone,
         }
         torch.save(result, folder / f"{config['method']}-{rank}.pt")

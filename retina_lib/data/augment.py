@@ -162,7 +162,12 @@ def _noise(images: Tensor) -> Tensor:
 
 
 def _recolour(images: Tensor) -> Tensor:
-    return shift_hsv(images, *(_jitter(images, 10 / full) for full in (180, 255, 255)))
+    planes = images.reshape(
+        len(images), 3, -1, images.shape[3]
+    )  # a clip's frames, one below another
+    return shift_hsv(planes, *(_jitter(images, 10 / full) for full in (180, 255, 255))).reshape(
+        images.shape
+    )
 
 
 def psscreen(images: Tensor, size: int) -> Tensor:
@@ -188,8 +193,13 @@ AUGMENTATIONS: dict[str, Callable[[Tensor, int], Tensor]] = {
 def augment(images: Tensor, name: str, size: int) -> Tensor:
     """A random view, `size` pixels square, of each picture of a batch. The input is not changed.
 
+    Clips (batch, frames, 3, height, width) get one view each, shared by their frames.
+
     >>> augment(torch.rand(2, 3, 28, 28), "clear", 64).shape
     torch.Size([2, 3, 64, 64])
     """
     require_known(name, AUGMENTATIONS, "augmentation")
+    if images.ndim == 5:
+        views = AUGMENTATIONS[name](images.transpose(1, 2).flatten(1, 2), size)
+        return views.unflatten(1, (3, -1)).transpose(1, 2)
     return AUGMENTATIONS[name](images, size)

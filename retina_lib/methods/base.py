@@ -40,6 +40,8 @@ class Method(nn.Module):
     name: ClassVar[str]
     revision: ClassVar[int]
     Options: ClassVar[type]
+    by_exam = False  # a sample is an exam, and the option `frames` is a clip's length
+    ordered = False  # the order of an exam's frames matters
 
     def __init__(
         self, tasks: Sequence[Task], options: Any, image_size: int, fetch: bool = True
@@ -77,4 +79,12 @@ class Method(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         """Probabilities (batch, outputs), in at least float32."""
+        raise NotImplementedError
+
+    def frame_features(self, images: Tensor) -> Tensor:
+        """If `by_exam`: a vector (frames, width) for each of a batch of frames."""
+        raise NotImplementedError
+
+    def fuse(self, features: Tensor) -> Tensor:
+        """If `by_exam`: probabilities (exams, outputs) from vectors (exams, frames, width)."""
         raise NotImplementedError

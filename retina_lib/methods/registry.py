@@ -18,6 +18,8 @@ METHODS = {
     "classifier": "classifier.Classifier",
     "clear": "clear.Clear",
     "constant": "constant.Constant",
+    "exam-fusion": "exam_fusion.ExamFusion",
+    "exam-scan": "exam_scan.ExamScan",
     "hst": "hst.HST",
     "multiheads": "multiheads.MultiHeads",
     "psscreen-v1": "psscreen_v1.PSScreenV1",

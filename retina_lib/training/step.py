@@ -101,8 +101,10 @@ class Stepper:
 
     def _step(self, pixels: Tensor, targets: Tensor) -> dict[str, Tensor]:
         images = augment(as_images(pixels), self.config.augmentation, self.config.image_size)
+        if images.ndim == 4:
+            images = images.contiguous(memory_format=torch.channels_last)
         with autocast(self.device, self.config.mixed_precision):
-            values = self.objectives(images.contiguous(memory_format=torch.channels_last), targets)
+            values = self.objectives(images, targets)
         for remaining, (name, group) in enumerate(self.groups.items(), 1 - len(self.groups)):
             values[name].backward(inputs=group.parameters, retain_graph=remaining < 0)
             if processes()[1] > 1:
@@ -115,7 +117,7 @@ class Stepper:
         return {name: value.detach().float() for name, value in values.items()}
 
     def __call__(self, step: int, pixels: Tensor, targets: Tensor) -> dict[str, Tensor]:
-        """Take step number `step` on uint8 pictures. Its scalars stay on the device."""
+        """Take step number `step` on uint8 pictures or clips. Its scalars stay on the device."""
         if not self.method.training:
             self.method.train()
         phase = tuple(module.begin_step(step / self.config.steps) for module in self.listeners)

@@ -7,6 +7,7 @@ __all__ = ['CHECKPOINT_FORMAT', 'predict_dataset', 'Diverged', 'Progress', 'buil
 
 # %% ../../nbs/training/trainer.ipynb #4301b1a6
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ import torch
 from torch import Tensor, distributed
 
 from ..data.dataset import Dataset
+from ..data.exams import Exams
 from ..data.tasks import UNKNOWN, to_targets
 from ..errors import InputError
 from ..files import atomic
@@ -25,7 +27,15 @@ from ..metrics.scoring import mean_score, score
 from .bars import progress_bar
 from .compiling import repays
 from .config import RunConfig
-from .devices import infer, pick_device, place, processes, to_device
+from retina_lib.training.devices import (
+    infer,
+    infer_exams,
+    pick_device,
+    pictures_per_batch,
+    place,
+    processes,
+    to_device,
+)
 from .sampler import draw_batches
 from .step import Stepper
 from .tuning import steady
@@ -34,15 +44,20 @@ from .tuning import steady
 def predict_dataset(
     method: Method, data: Dataset, device: torch.device, mixed: bool = False
 ) -> np.ndarray:
-    """Probabilities (images, outputs) for every row of `data`."""
+    """Probabilities (rows, outputs) for every image or exam of `data`."""
     rank, world = processes()
-    budget = 2**23 if device.type == "cuda" else 2**19  # pixels in a batch
-    size = max(1, budget // max(method.image_size, data.pixels.shape[1]) ** 2)
+    size = pictures_per_batch(max(method.image_size, data.pixels.shape[1]), device)
     rows = np.array_split(np.arange(len(data)), world)[rank]
-    parts = [
-        infer(method, data.images(rows[i : i + size]), device, mixed)
-        for i in range(0, len(rows), size)
-    ]
+    if isinstance(data, Exams):
+        frames = (
+            (i, data.pixels[frame]) for i, own in enumerate(data.sequences(rows)) for frame in own
+        )
+        parts = [answer[None] for _, answer in infer_exams(method, frames, device, mixed)]
+    else:
+        parts = [
+            infer(method, data.images(rows[i : i + size]), device, mixed)
+            for i in range(0, len(rows), size)
+        ]
     shares: list[Any] = [[part.cpu().numpy() for part in parts]] * world
     if world > 1:
         distributed.all_gather_object(shares, shares[0])
@@ -154,11 +169,26 @@ def _splits(config: RunConfig, data: Dataset) -> tuple[Dataset, Dataset]:
     train, val = labelled.split("train"), labelled.split("val")
     if not len(train) or not (len(val) or config.select == "last"):
         raise InputError(f"{data.name} has no labelled {'val' if len(train) else 'train'} images.")
+    if isinstance(data, Exams) and not method_class(config.method).by_exam:
+        raise InputError(
+            f"{config.method} reads single images, and {data.name} holds exams. "
+            "Use exam-fusion or exam-scan."
+        )
     if config.batch_size % processes()[1]:
         raise InputError(
             f"A batch of {config.batch_size} does not divide among {processes()[1]} processes."
         )
     return train, val
+
+
+def _reader(
+    train: Dataset, method: Method
+) -> Callable[[np.ndarray, np.random.SeedSequence], np.ndarray]:
+    """What gives a batch's pixels: its rows' images, or a random clip of each of its exams."""
+    if not isinstance(train, Exams):
+        return lambda rows, _: train.images(rows)
+    length = min(method.options.frames, max(map(len, train.sequences())))
+    return lambda rows, entropy: train.clips(rows, length, np.random.default_rng(entropy))
 
 
 def _share(tensors: list[Tensor]) -> None:
@@ -196,7 +226,7 @@ def fit(
     method = place(build_method(config, data, seed), where)
     method.see_labels(to_device(targets, where))
     stepper = Stepper(method, config, where, compiled=repays(config, where, sharers))
-    progress = _restore(checkpoint, stepper)
+    progress, pixels = _restore(checkpoint, stepper), _reader(train, method)
     validations = {
         -(-config.steps * (i + 1) // config.validations) for i in range(config.validations)
     }
@@ -206,10 +236,10 @@ def fit(
     bar = progress_bar(None if rank else label, progress.step, config.steps)
     with bar, steady():
         for step in range(progress.step, config.steps):
-            torch.manual_seed(np.random.SeedSequence([seed, step, rank]).generate_state(1)[0])
-            rows = batches[step, rank::world]
+            entropy, rows = np.random.SeedSequence([seed, step, rank]), batches[step, rank::world]
+            torch.manual_seed(entropy.generate_state(1)[0])
             values = stepper(
-                step, to_device(train.images(rows), where), to_device(targets[rows], where)
+                step, to_device(pixels(rows, entropy), where), to_device(targets[rows], where)
             )
             pending.append((list(values), torch.stack(list(values.values()))))
             progress.step = step + 1

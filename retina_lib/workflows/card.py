@@ -53,8 +53,8 @@ _SECTIONS = {
 }
 
 
-def model_card(description: Mapping[str, Any]) -> str:
-    """The Markdown card of a model's description."""
+def model_card(description: Mapping[str, Any], by_exam: bool = False, ordered: bool = False) -> str:
+    """The Markdown card of a model's description, and of how its method reads exams."""
     facts, steps = dict(description["provenance"]), description["preprocessing"]
     cropping = "cropped to their field of view, padded to a square and " if steps["crop"] else ""
     parts = [
@@ -72,6 +72,11 @@ def model_card(description: Mapping[str, Any]) -> str:
         "## Input",
         f"RGB pictures, {cropping}resized to {steps['size']} × {steps['size']} pixels.",
     ]
+    if by_exam:
+        parts.append(
+            f"It gives one answer per exam, from frames in {'time' if ordered else 'any'} order. "
+            "The labels and scores below count exams."
+        )
     for key, (heading, text) in _SECTIONS.items():
         if key in facts:
             parts += [f"## {heading}", text, _verbatim(facts.pop(key))]

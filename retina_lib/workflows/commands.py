@@ -65,7 +65,7 @@ def _evaluate(args: Namespace) -> None:
 
 # %% ../../nbs/workflows/commands.ipynb #0fc5f36a
 def _predict(args: Namespace) -> None:
-    """Write a model's decisions and probabilities for image files."""
+    """Write a model's decisions and probabilities for image files or exams."""
     from retina_lib.workflows.predict import predict
 
     counts = predict(**_given(args))
@@ -107,7 +107,7 @@ _SHARED: dict[str, dict[str, Any]] = {
     },
     "--skip-unreadable": {
         "action": "store_true",
-        "help": "leave out rows whose file gives no picture",
+        "help": "leave out rows or frames whose file gives no picture",
     },
 }
 
@@ -142,7 +142,8 @@ def own_data_commands(command: Callable[..., ArgumentParser]) -> None:
         "--recipe",
         default="default",
         metavar="R",
-        help="default, psscreen-v2, psscreen-v1, multiheads, clear or medmamba",
+        help="default, psscreen-v2, psscreen-v1, multiheads, sst, sarb, hst, boostlu, caldnr, "
+        "clear or medmamba; for frames grouped by exam, exam-fusion or exam-scan",
     )
     parser.add_argument(
         "--profile", choices=PROFILES, help="the scale (default: small on a CPU, open on a GPU)"
@@ -188,9 +189,17 @@ def own_data_commands(command: Callable[..., ArgumentParser]) -> None:
         help="score these rows (default: the held-out ones)",
     )
 
-    parser = _shared(command("predict", _predict), "model", "FILE.csv", "gets a row per file")
+    parser = _shared(
+        command("predict", _predict),
+        "model --skip-unreadable",
+        "FILE.csv",
+        "gets a row per file, or per exam",
+    )
     parser.add_argument(
-        "paths", nargs="+", metavar="PATH", help="image files, or folders to search"
+        "paths",
+        nargs="+",
+        metavar="PATH",
+        help="image files, or folders to search; for a model of exams also label tables",
     )
 
     _shared(command("export", _export, device=False), "model", "FILE.onnx", "the file to write")

@@ -13,6 +13,7 @@ import pandas as pd
 
 from ..data.columns import SPLITS
 from ..data.dataset import Dataset
+from ..data.exams import KEYS, Exams, as_exams, sound_exams
 from ..data.sheets import write_csv
 from ..data.sources import read_data
 from ..data.tasks import UNKNOWN, decide, encode, output_slices
@@ -92,6 +93,7 @@ def _task_sections(
         decide(probabilities, model.tasks, model.thresholds),
         ", ".join(data.table["source"].unique()),
     )
+    unit = "exams" if model.by_exam else "images"
     origin = f" from {sources}" if drawable(sources, 100) else ""
     for task, span, truth, decided in zip(
         model.tasks, output_slices(model.tasks), data.labels.T, decisions.T, strict=True
@@ -113,16 +115,28 @@ def _task_sections(
             key = {
                 "class": task.classes,
                 "number": [f"#{k + 1}" for k in range(size)],
-                "images": np.bincount(truth[known], minlength=size),
+                unit: np.bincount(truth[known], minlength=size),
             }
-            own = scores[scores["task"] == task.name].drop(columns="task").reset_index(drop=True)
+            own = (
+                scores[scores["task"] == task.name]
+                .drop(columns="task")
+                .rename(columns={"images": unit})
+                .reset_index(drop=True)
+            )
             blocks = [
-                stamp(figure, f"{known.sum():,} images{origin}.{threshold}"),
+                stamp(figure, f"{known.sum():,} {unit}{origin}.{threshold}"),
                 pd.DataFrame(key),
                 own,
             ]
         sections[f"Task: {task.name}"] = blocks
     return sections
+
+
+def _names(data: Dataset) -> pd.DataFrame:
+    """The columns that say what each prediction is about."""
+    if isinstance(data, Exams):
+        return data.table[KEYS].assign(frames=list(map(len, data.sequences())))
+    return data.table[["image"]]
 
 
 def summary(scores: pd.DataFrame) -> pd.DataFrame:
@@ -171,26 +185,30 @@ def evaluate(
     files = [Path(out, name) for name in ("metrics.csv", "predictions.csv", "report.html")]
     require_free(*files, overwrite=overwrite)
     loaded = load_model(model, device)
-    table, note = _choose(_labelled(read_data(data, minus_one), loaded), Path(model, SPLIT), split)
+    table = read_data(data, minus_one)
+    table = sound_exams(table, loaded.tasks, loaded.ordered, say) if loaded.by_exam else table
+    table, note = _choose(_labelled(table, loaded), Path(model, SPLIT), split)
     dataset = load_pictures(table, loaded.tasks, loaded.preparation, skip_unreadable)
     notes = [note, *leakage_notice(loaded.provenance)]
     if len(dataset) != len(table):
         notes.append(
             f"They give {len(dataset):,} pictures, counting each frame and no unreadable file."
         )
+    if loaded.by_exam:
+        dataset = as_exams(dataset)
+        notes.append(f"They make {len(dataset):,} exams, and every score counts exams.")
     probabilities = predict_dataset(loaded, dataset, loaded.device)
     scores = score_rows(dataset, probabilities, loaded.thresholds)
-    sections: dict[str, list[Block]] = {"Summary": [*notes, summary(scores), _GUIDE]}
+    main = summary(scores).rename(columns={"images": "exams"} if loaded.by_exam else {})
+    sections: dict[str, list[Block]] = {"Summary": [*notes, main, _GUIDE]}
     write_report(
         files[2],
         f"Evaluation of {Path(model).absolute().name}",
         sections | _task_sections(loaded, dataset, probabilities, scores),
     )
-    answers = prediction_table(
-        loaded, dataset.table["image"].tolist(), ["ok"] * len(dataset), probabilities
-    )
+    answers = prediction_table(loaded, _names(dataset), ["ok"] * len(dataset), probabilities)
     truth = dataset.table.reindex(columns=[task.name for task in loaded.tasks]).add_prefix("true_")
     write_csv(pd.concat([answers, truth.reset_index(drop=True)], axis=1), files[1])
     write_csv(scores, files[0])
-    say("\n".join([*notes, summary(scores).to_string(index=False)]))
+    say("\n".join([*notes, main.to_string(index=False)]))
     return scores

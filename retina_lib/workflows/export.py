@@ -138,6 +138,11 @@ def export(model: str | Path, out: str | Path, overwrite: bool = False) -> float
     """Write a model folder as an ONNX file, and return its largest difference from PyTorch."""
     require_free(Path(out), overwrite=overwrite)
     loaded = load_model(model).to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+    if loaded.by_exam:
+        raise InputError(
+            f"{loaded.method.name} reads exams of any length, and `retina export` writes only "
+            "models of single images. Use `retina predict`."
+        )
     if sum(weight.nbytes for weight in loaded.state_dict().values()) > MAX_BYTES:
         raise InputError(
             "The weights do not fit in an ONNX file of 2 GiB. Train a smaller backbone."

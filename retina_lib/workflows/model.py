@@ -10,7 +10,7 @@ __all__ = ['MODEL_FORMAT', 'FILES', 'DESCRIPTION', 'WEIGHTS', 'CARD', 'SPLIT', '
 import json
 import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
@@ -32,7 +32,7 @@ from ..errors import InputError, require_known
 from ..files import atomic
 from ..methods.base import Method
 from ..methods.registry import method_class
-from ..training.devices import infer, pick_device, place
+from ..training.devices import infer, infer_exams, pick_device, place
 from .card import model_card
 from .outputs import require_free
 
@@ -59,6 +59,7 @@ class Model(Method):
         super().__init__(method.tasks, method.options, method.image_size)
         self.method, self.preparation = method, Preparation(method.image_size, crop)
         self.thresholds, self.provenance = dict(thresholds or {}), dict(provenance or {})
+        self.by_exam, self.ordered = method.by_exam, method.ordered
         self.eval()
 
     @property
@@ -75,6 +76,25 @@ class Model(Method):
     def probabilities(self, pixels: np.ndarray) -> np.ndarray:
         """The same for prepared uint8 pictures (batch, size, size, 3)."""
         return infer(self, pixels, self.device).cpu().numpy()
+
+    def frame_features(self, images: Tensor) -> Tensor:
+        """An exam method's vector for each frame."""
+        return self.method.frame_features(images)
+
+    def fuse(self, features: Tensor) -> Tensor:
+        """An exam method's probabilities, which sum to one already."""
+        return self.method.fuse(features)
+
+    def exam_probabilities(self, frames: Iterable[np.ndarray]) -> np.ndarray:
+        """Probabilities (outputs,) of one exam, from its prepared uint8 frames in time order."""
+        if not self.by_exam:
+            raise InputError(
+                f"{self.method.name} reads single images. "
+                "Call `probabilities`, or train with an exam recipe."
+            )
+        for _, answer in infer_exams(self, ((0, frame) for frame in frames), self.device):
+            return answer.cpu().numpy()
+        raise InputError("An exam needs at least one frame.")
 
     def description(self) -> dict[str, Any]:
         """What `model.json` holds. Every option is listed, as its default may change."""
@@ -176,7 +196,9 @@ def save_model(
     }
     contents = {
         WEIGHTS: save(weights),
-        CARD: model_card(description).encode(errors="backslashreplace"),
+        CARD: model_card(description, model.by_exam, model.ordered).encode(
+            errors="backslashreplace"
+        ),
         DESCRIPTION: json.dumps(description, indent=1).encode() + b"\n",
     }
     folder.mkdir(parents=True, exist_ok=True)

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['prediction_table', 'predictions', 'predict']
 
-# %% ../../nbs/workflows/predict.ipynb #9c6bb05f
+# %% ../../nbs/workflows/predict.ipynb #4208f749
+import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import islice
@@ -15,11 +16,22 @@ import numpy as np
 import pandas as pd
 from tqdm.auto import tqdm
 
+from ..data.exams import KEYS, NUMBER, Fault, gather_exams, natural
 from ..data.images import find_images
-from ..data.prepare import prepare_many
-from ..data.sheets import write_csv
+from ..data.labels import labels_files
+from retina_lib.data.prepare import (
+    Prepared,
+    is_blank,
+    list_pictures,
+    prepare_many,
+    threaded,
+    try_prepare,
+)
+from ..data.sheets import SHEET_SUFFIXES, write_csv
+from ..data.sources import read_data
 from ..data.tasks import decide, output_names, output_slices
 from ..errors import InputError
+from ..training.devices import infer_exams
 from ..training.tuning import steady
 from .audit import Paths
 from .model import Model, load_model
@@ -27,10 +39,17 @@ from .outputs import require_free
 
 # %% ../../nbs/workflows/predict.ipynb #7f679c0c
 def prediction_table(
-    model: Model, images: Sequence[str], statuses: Sequence[str], probabilities: np.ndarray
+    model: Model,
+    images: Sequence[str] | pd.DataFrame,
+    statuses: Sequence[str],
+    probabilities: np.ndarray,
 ) -> pd.DataFrame:
-    """A row per image. `probabilities` has a row for each whose status is "ok"."""
-    table = {"image": pd.Series(images, dtype=object), "status": pd.Series(statuses, dtype=object)}
+    """A row per image, or per row of a table of names. `probabilities` has one for each "ok"."""
+    about = dict(images.items()) if isinstance(images, pd.DataFrame) else {"image": images}
+    table = {
+        name: pd.Series(list(values), dtype=object)
+        for name, values in (about | {"status": statuses}).items()
+    }
     rows, decisions = (
         np.flatnonzero(table["status"] == "ok"),
         decide(probabilities, model.tasks, model.thresholds),
@@ -47,8 +66,7 @@ def prediction_table(
     return pd.DataFrame(table)
 
 
-def predictions(model: Model, paths: Paths) -> Iterator[pd.DataFrame]:
-    """The prediction table of these files and folders, in parts."""
+def _image_predictions(model: Model, paths: Paths) -> Iterator[pd.DataFrame]:
     outcomes = prepare_many(find_images(paths, everything=True), model.preparation)
     size = min(max(2**19 // model.image_size**2, 1), 128)
     while batch := list(islice(outcomes, size)):
@@ -62,22 +80,124 @@ def predictions(model: Model, paths: Paths) -> Iterator[pd.DataFrame]:
             model, [each.name for each in batch], [each.status for each in batch], probabilities
         )
 
+# %% ../../nbs/workflows/predict.ipynb #55a5372d
+def _loose_frames(paths: list[Path]) -> pd.DataFrame:
+    """A label table for files and folders, whose times are positions."""
+    files = sorted(
+        {os.path.abspath(file) for file in find_images(paths)},
+        key=lambda name: (natural(name), name),
+    )
+    exams = [file if len(list_pictures(file)) > 1 else os.path.dirname(file) for file in files]
+    return pd.DataFrame({"image": files, "exam": exams, "time": range(len(files))}, dtype="string")
+
+
+def _frame_table(paths: Paths) -> pd.DataFrame:
+    given = [Path(paths)] if isinstance(paths, str | Path) else list(map(Path, paths))
+    sheets = [
+        path
+        for path in given
+        if (labels_files(path) if path.is_dir() else path.suffix.lower() in SHEET_SUFFIXES)
+    ]
+    loose = _loose_frames([path for path in given if path not in sheets])
+    return pd.concat([read_data(sheets, minus_one="unknown"), loose]) if sheets else loose
+
+# %% ../../nbs/workflows/predict.ipynb #5f198263
+def _read_exams(
+    model: Model, table: pd.DataFrame, faults: dict[int, Fault], skip_unreadable: bool
+) -> pd.DataFrame:
+    """The prediction table of some whole exams."""
+    heads, usable = (
+        table.drop_duplicates(NUMBER).set_index(NUMBER)[KEYS],
+        table[~table[NUMBER].isin(faults)],
+    )
+    jobs = (
+        (number, name)
+        for number, file in zip(usable[NUMBER], usable["image"], strict=True)
+        for name in list_pictures(file)
+    )
+    counts, lit, lost = Counter[int](), set[int](), dict[int, list[Prepared]]()
+
+    def frames() -> Iterator[tuple[int, np.ndarray]]:
+        for number, frame in threaded(
+            lambda job: (job[0], try_prepare(job[1], model.preparation, allow_blank=True)), jobs
+        ):
+            if frame.pixels is None:
+                lost.setdefault(number, []).append(frame)
+                continue
+            counts[number] += 1
+            if number not in lit and not is_blank(frame.pixels):
+                lit.add(number)
+            yield number, frame.pixels
+
+    def outcome(number: int) -> tuple[str, str]:
+        if bad := lost.get(number):
+            note = f"{len(bad)} frame(s) give no picture. "
+            note += f"{bad[0].name} is {bad[0].status}: {bad[0].reason}"
+            if not (skip_unreadable and number in lit):
+                return bad[0].status, note + " --skip-unreadable reads the others." * (
+                    number in lit
+                )
+            return "ok", note
+        return faults.get(number) or (
+            ("ok", "") if number in lit else ("blank", "every frame is one flat colour.")
+        )
+
+    answers = {
+        number: answer.cpu().numpy()
+        for number, answer in infer_exams(model, frames(), model.device)
+    }
+    statuses, notes = zip(*map(outcome, heads.index), strict=True)
+    good = [
+        answers[number]
+        for number, status in zip(heads.index, statuses, strict=True)
+        if status == "ok"
+    ]
+    about = heads.assign(frames=[counts[number] for number in heads.index], note=notes)
+    return prediction_table(
+        model, about, statuses, np.reshape(good, (len(good), len(output_names(model.tasks))))
+    )
+
+# %% ../../nbs/workflows/predict.ipynb #85412a64
+def predictions(
+    model: Model, paths: Paths, skip_unreadable: bool = False
+) -> Iterator[pd.DataFrame]:
+    """The prediction table of these files and folders, in parts."""
+    if not model.by_exam:
+        yield from _image_predictions(model, paths)
+    elif len(table := _frame_table(paths)):
+        table, faults = gather_exams(table, [], model.ordered)
+        for _, part in table.groupby(table[NUMBER] // 64):
+            yield _read_exams(model, part, faults, skip_unreadable)
+
 # %% ../../nbs/workflows/predict.ipynb #ded93d9a
 def predict(
-    model: str | Path, paths: Paths, out: str | Path, overwrite: bool = False, device: str = "auto"
+    model: str | Path,
+    paths: Paths,
+    out: str | Path,
+    overwrite: bool = False,
+    device: str = "auto",
+    skip_unreadable: bool = False,
 ) -> Counter[str]:
     """Write a model folder's predictions as a CSV file, and count the rows of each status."""
     require_free(Path(out), overwrite=overwrite)
     loaded, counts = load_model(model, device), Counter[str]()
 
     def counted() -> Iterator[pd.DataFrame]:
-        with tqdm(desc="Predicting", unit="file", delay=1, leave=False, disable=None) as bar:
-            for part in predictions(loaded, paths):
+        with tqdm(
+            desc="Predicting",
+            unit="exam" if loaded.by_exam else "file",
+            delay=1,
+            leave=False,
+            disable=None,
+        ) as bar:
+            for part in predictions(loaded, paths, skip_unreadable):
                 counts.update(part["status"])
                 bar.update(len(part))
                 yield part
         if not counts:
-            raise InputError("There are no files in the given folders.")
+            raise InputError(
+                f"There are no {'images' if loaded.by_exam else 'files'} in the given folders."
+            )
 
     with steady():
         write_csv(counted(), out)

@@ -40,17 +40,18 @@ class Recipe:
     step_limits: Mapping[str, tuple[int, int]] = field(default_factory=dict)
 
 
+_DEFAULT = Recipe(
+    "psscreen",
+    "multiheads",
+    {"sampler": "shuffle", "select": "AUC"},
+    epochs=10,
+    step_limits={"small": (200, 600), "open": (500, 15_000)},
+)
+_SCREENING = ["psscreen-v2", "psscreen-v1", "multiheads", "sst", "sarb", "hst", "boostlu", "caldnr"]
 RECIPES = {
-    "default": Recipe(
-        "psscreen",
-        "multiheads",
-        {"sampler": "shuffle", "select": "AUC"},
-        epochs=10,
-        step_limits={"small": (100, 300), "open": (500, 15_000)},
-    ),
-    "psscreen-v2": Recipe("psscreen", "psscreen-v2"),
-    "psscreen-v1": Recipe("psscreen", "psscreen-v1"),
-    "multiheads": Recipe("psscreen", "multiheads"),
+    "default": _DEFAULT,
+    **{name: replace(_DEFAULT, method=name) for name in ["exam-fusion", "exam-scan"]},
+    **{name: Recipe("psscreen", name) for name in _SCREENING},
     "clear": Recipe("clear", "clear"),
     "medmamba": Recipe("clear", "classifier"),
 }
@@ -84,7 +85,12 @@ def configure(name: str, profile: str, data: Dataset, changes: Mapping[str, Any]
         raise InputError("Give either steps or epochs, as a whole number above 0.")
     config = _changed(profile_config(recipe.paper, profile, recipe.method, data), changes)
     if "batch_size" not in changes:
-        config = replace(config, batch_size=min(config.batch_size, max(len(data), 2)))
+        size = (
+            max(config.batch_size // 8 * 2, 4)
+            if method_class(config.method).by_exam
+            else config.batch_size
+        )
+        config = replace(config, batch_size=min(size, max(len(data), 2)))
     if epochs is None and profile in recipe.step_limits:
         epochs, limits = recipe.epochs, recipe.step_limits[profile]
     elif epochs is None and "steps" not in given:

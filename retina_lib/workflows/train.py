@@ -9,7 +9,7 @@ __all__ = ['SAVE_EVERY', 'train']
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ import pandas as pd
 from ..data.audit import Report, audit, survey_images
 from ..data.columns import SPLITS
 from ..data.dataset import Dataset
+from ..data.exams import NUMBER, as_exams, sound_exams
 from ..data.prepare import Preparation
 from ..data.splits import assign_splits
 from ..data.tasks import Task
@@ -42,9 +43,19 @@ def _split(
 ) -> tuple[pd.DataFrame, pd.DataFrame, Report]:
     """The table with its splits, their record and their audit."""
     survey = survey_images(table)
+    if NUMBER in table:
+        exams = table[NUMBER].to_numpy()
+        survey = replace(
+            survey, copies=[case for case in survey.copies if len(set(exams[case])) > 1]
+        )
     table = assign_splits(table, tasks, seed, together=survey.together)
+    samples, what = (
+        (table.drop_duplicates(NUMBER), " of the exams") if NUMBER in table else (table, "")
+    )
     say(
-        "Split: " + ", ".join(f"{(table['split'] == name).sum():,} {name}" for name in SPLITS) + "."
+        f"Split{what}: "
+        + ", ".join(f"{(samples['split'] == name).sum():,} {name}" for name in SPLITS)
+        + "."
     )
     report = audit(table, tasks, survey)
     say(str(report))
@@ -58,12 +69,14 @@ def _split(
 
 
 def _plan(config: RunConfig, crop: bool) -> str:
-    options = method_class(config.method).parse(config.options)
+    kind = method_class(config.method)
+    options = kind.parse(config.options)
+    samples = f"exams (up to {options.frames} frames of each)" if kind.by_exam else "images"
     start = "pretrained" if getattr(options, "pretrained", False) else "from scratch"
     return (
         f"{config.method} on {options.backbone} ({start}), {config.image_size} px, "
         f"{'cropped to the field of view' if crop else 'whole pictures'}, "
-        f"{config.steps:,} steps of {config.batch_size} images, "
+        f"{config.steps:,} steps of {config.batch_size} {samples}, "
         f"learning rate {config.learning_rate:g}, checkpoint by {config.select}"
     )
 
@@ -150,11 +163,17 @@ def train(
         raise InputError(f"The seed must be from 0 to {2**32 - 1}, and crop true or false.")
     table, chosen = read_tasks(data, tasks, minus_one, say)
     unread = Dataset("", table.assign(split="train"), chosen, np.empty(0), "")
-    size = configure(recipe, profile, unread, changes).image_size  # refuses a bad setting early
+    config = configure(recipe, profile, unread, changes)  # refuses a bad setting early
+    kind = method_class(config.method)
+    if kind.by_exam:
+        table = sound_exams(table, chosen, kind.ordered, say)
+    elif "time" in table and "exam" in table and table["exam"].notna().any():
+        say("This recipe reads each frame alone. exam-fusion and exam-scan read whole exams.")
 
     table, record, report = _split(table, chosen, seed, allow_leakage, say)
     crop = wants_crop(table.loc[table["split"] == "train", "image"]) if crop is None else bool(crop)
-    dataset = load_pictures(table, chosen, Preparation(size, crop), skip_unreadable)
+    dataset = load_pictures(table, chosen, Preparation(config.image_size, crop), skip_unreadable)
+    dataset = as_exams(dataset) if kind.by_exam else dataset
     config = configure(recipe, profile, dataset, changes)
     say(f"Recipe {recipe}, profile {profile}, on {where}: {_plan(config, crop)}.")
     method, progress = fit(
@@ -182,7 +201,12 @@ def train(
         "audit": [f"{f.severity}, {f.kind}: {f.message}" for f in report.findings] or ["Nothing."],
         "validation": validation,
     }
-    say("\n  ".join([f"Kept step {progress.best_step:,}. On the validation images:", *validation]))
+    samples = "exams" if kind.by_exam else "images"
+    say(
+        "\n  ".join(
+            [f"Kept step {progress.best_step:,}. On the validation {samples}:", *validation]
+        )
+    )
     if processes()[0] == 0:
         save_model(model, out, record, overwrite)
         for finished in out.glob(".resume-*.pt"):
