@@ -281,6 +281,24 @@ def test_a_fifth_of_patients_are_for_testing_even_with_many_rare_classes():
     assert abs(shares["test"] - 0.2) < 0.02 and abs(shares["val"] - 0.12) < 0.02
 
 
+def test_the_shares_hold_when_reports_come_a_few_at_a_time():
+    known = {}
+    for count in range(8, 161, 8):
+        table = pd.DataFrame({"patient": np.arange(count).astype(str), "diagnosis": "dr"})
+        splits = split_patients(table.assign(modality="FFA"), known)
+        assert splits.items() >= known.items()
+        known = splits
+    assert abs(list(known.values()).count("test") - 32) <= 2
+
+
+def test_square_tiles_that_touch_are_cut_apart():
+    case, plate = Case(3, 3), Plate(160, 480)
+    for row in range(3):
+        plate.paste(case.frame("OD", "FFA", 40, 160, "square"), 0, 160 * row, 160, 160)
+    tops = [frame.area[0].start for frame in frames_in(Picture(plate.pixels, Box(0, 0, 99, 297)))]
+    assert tops == pytest.approx([0, 160, 320], abs=2)
+
+
 def drawn(draw):
     canvas = Canvas(None, (300, 300))
     canvas.drawString(10, 280, "a text layer")
@@ -375,10 +393,15 @@ def test_a_page_of_too_many_objects_is_refused(monkeypatch):
         list(read_pdf(print_pdf([Sheet(rules=[(0, 0, 9, 9)] * 4)])[0]))
 
 
-def test_the_experiment_runs_at_smoke_and_renders_from_its_record(tmp_path, monkeypatch):
+def test_the_experiment_runs_at_smoke_and_renders_its_record_without_ocr(tmp_path, monkeypatch):
     from retina_lib.workflows.reproduce import reproduce
 
     assert dict(reproduce(["beyond/intake"], False, out=str(tmp_path)))["beyond/intake"].exists()
     table = pd.read_csv(tmp_path / "smoke/beyond/intake.csv").set_index(["dataset", "metric"])
     assert set(table["status"]) == {"synthetic"}
     assert table["mean"]["all"][["reports", "identifiers surviving"]].tolist() == [3, 0]
+    monkeypatch.setattr(engine, "process", None)
+    dict(reproduce(["beyond/intake"], False, profile="small", out=str(tmp_path), only=[]))
+    name = "small/beyond/intake.csv"
+    committed = pd.read_csv(Path(__file__).parent.parent / "results" / name)
+    pd.testing.assert_frame_equal(pd.read_csv(tmp_path / name), committed)

@@ -83,6 +83,10 @@ def _opening(line: Line, terms: Terminology) -> tuple[str, str]:
     return kind, text[end:].lstrip(" :-–—)]】")
 
 
+def _only_eyes(line: Line, terms: Terminology) -> bool:
+    return {token.kind for token in terms.prose.split(tidy(line.text))} == {"eye"}
+
+
 def _sections(lines: Sequence[Line], terms: Terminology) -> Iterator[tuple[str, list[Line]]]:
     ordered = [line for row in _rows(lines) for line in row]
     openings = [_opening(line, terms) for line in ordered]
@@ -94,6 +98,13 @@ def _sections(lines: Sequence[Line], terms: Terminology) -> Iterator[tuple[str, 
                     if other or line.box.y0 - body[-1].box.y1 > 2 * head.box.height:
                         break
                     body.append(line)
+            *_, last = rows = _rows(body)
+            if (
+                len(rows) > 1
+                and all(_only_eyes(cell, terms) for cell in last)
+                and last[0].box.y0 - rows[-2][0].box.y1 > 0.9 * head.box.height
+            ):
+                body = body[: -len(last)]  # the heading of the frames below
             yield kind, body
 
 # %% ../../nbs/intake/analyzer.ipynb #3df76db8
@@ -102,8 +113,7 @@ def _prose(body: Sequence[Line], terms: Terminology) -> str:
     margin, text, runs_on = max(line.box.x1 for line in body), "", False
     columns: list[Line] = []
     for row in _rows([line for line in body if line.text]):
-        tokens = [list(terms.prose.split(tidy(cell.text))) for cell in row]
-        if len(row) > 1 and all({token.kind for token in cell} == {"eye"} for cell in tokens):
+        if len(row) > 1 and all(_only_eyes(cell, terms) for cell in row):
             columns = row
         elif columns:
             for cell in row:

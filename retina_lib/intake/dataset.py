@@ -11,6 +11,7 @@ import shutil
 from collections import Counter
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from ..data.sheets import write_csv
@@ -31,7 +32,12 @@ def split_patients(table: pd.DataFrame, known: dict[str, str]) -> dict[str, str]
         new[name] = new[name].where(new[name].isin(common))
         tasks.append(Task(name, "multiclass", (*common, "?", "??")))
     if len(new):
-        new = assign_splits(new, tasks, val=0.12, test=0.2)
+        count, held = new["patient"].nunique(), Counter(known.values())
+        val, test = (
+            np.clip(round(share * (len(known) + count) - held[name]) / count, 0, 0.45)
+            for name, share in [("val", 0.12), ("test", 0.2)]
+        )
+        new = assign_splits(new, tasks, val=val, test=test)
         return known | dict(zip(new["patient"], new["split"], strict=True))
     return known
 

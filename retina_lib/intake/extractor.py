@@ -60,11 +60,12 @@ def _white(grey: np.ndarray) -> float:
 
 # %% ../../nbs/intake/extractor.ipynb #fdf01c88
 def _outline(lit: np.ndarray) -> tuple[tuple[int, int], int] | None:
-    """The centre and radius of the circle around a mask's bulk, or None if it is square."""
+    """The centre and radius of the circle around a mask's bulk, or None for a rectangle."""
     bulk = _opened(lit, min(lit.shape) / 8)
     hull = cv2.convexHull(cv2.findNonZero(bulk if bulk.mean() > 0.4 else lit))
     (x, y), radius = cv2.minEnclosingCircle(hull)
-    return None if radius > 0.56 * max(lit.shape) else ((round(x), round(y)), round(radius) + 1)
+    cornered = radius > 0.56 * max(lit.shape) or cv2.contourArea(hull) > 0.96 * lit.size
+    return None if cornered else ((round(x), round(y)), round(radius) + 1)
 
 
 def _gutter(mask: np.ndarray, waist: float) -> int | None:
@@ -91,6 +92,12 @@ def _seam(grey: np.ndarray) -> int | None:
     return None
 
 
+def _tile(length: int, breadth: int) -> int | None:
+    """Where the first of a row of squares ends, if the shape is that of such a row."""
+    count = round(length / breadth)
+    return round(length / count) if count > 1 and abs(length / breadth - count) < 0.04 else None
+
+
 def _pieces(mask: np.ndarray, area: Area, grey: np.ndarray | None = None) -> Iterator[Area]:
     """Cuts at gaps in `mask`. Given `grey`, also at waists and seams."""
     x, y, width, height = cv2.boundingRect(mask[area])
@@ -99,8 +106,11 @@ def _pieces(mask: np.ndarray, area: Area, grey: np.ndarray | None = None) -> Ite
     x, y = x + area[1].start, y + area[0].start
     area = np.s_[y : y + height, x : x + width]
     cuts = [_gutter(part, 0 if grey is None else 0.3) for part in (mask[area], mask[area].T)]
-    if grey is not None and cuts == [None, None]:
-        cuts = [_seam(grey[area]), _seam(grey[area].T)] if _outline(mask[area]) is None else cuts
+    if grey is not None and _outline(mask[area]) is None:
+        tiles = [_tile(width, height), _tile(height, width)]
+        cuts = (
+            tiles if any(tiles) else cuts if any(cuts) else [_seam(grey[area]), _seam(grey[area].T)]
+        )
     if cuts[0]:
         halves = [(area[0], slice(x, x + cuts[0])), (area[0], slice(x + cuts[0], x + width))]
     elif cuts[1]:
@@ -144,8 +154,8 @@ def _lit(block: np.ndarray, white: float) -> np.ndarray:
     side = min(block.shape)
     base = cv2.blur(_opened(block, max(5, side / 100)), (3, 3))
     black = np.percentile(base, 3) + 2
-    if black > 4 and np.mean(base <= black + 3) > 1.7 * np.mean(base <= black):
-        black = 0  # the darkest shade runs on into the next, so it is retina and not a surround
+    if black > 4 and np.mean(base <= black) < max(0.1, 0.6 * np.mean(base <= black + 3)):
+        black = 0  # the darkest shade is rare or runs on into the next, so it is retina
     return _opened((base > black) & (base < white), max(5, side / 40))
 
 

@@ -144,7 +144,8 @@ def _extract(args: Namespace) -> int:
     vault, failed = Vault(args.out, args.private), pages[pages["page"].isna()]
     counts = ", ".join(f"{pages[status].sum():,} {status}" for status in STATUSES)
     print(f"PDFs: {pages['report'].nunique():,}, of which {len(failed):,} not read.")
-    print(f"Pages: {pages['page'].count():,}. Frames: {counts}.")
+    empty = (pages["status"] == "no frames").sum()
+    print(f"Pages: {pages['page'].count():,}, of which {empty:,} gave no frame.\nFrames: {counts}.")
     for report, fault in zip(failed["report"], failed["status"], strict=True):
         print(f"  {report}: {fault}")
     print(f"Do not share {vault.folder}. Its sources.csv names the PDFs.")
