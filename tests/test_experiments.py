@@ -1,6 +1,8 @@
+import gc
 import hashlib
 import http.server
 import io
+import re
 import subprocess
 import sys
 import threading
@@ -16,8 +18,9 @@ from retina_lib.data.tasks import DR_GRADE
 from retina_lib.errors import InputError, Unavailable
 from retina_lib.evaluation.tables import COLUMNS
 from retina_lib.metrics.scoring import score
+from retina_lib.training import store
 from retina_lib.training.profiles import profile_config
-from retina_lib.workflows import reproduce
+from retina_lib.workflows import reproduce, transfer
 from retina_lib.workflows.cli import main
 from retina_lib.workflows.rows import mamba_rows, resnet_rows
 from retina_lib.workflows.study import Study
@@ -25,23 +28,62 @@ from retina_lib.workflows.study import Study
 RESULTS = Path(__file__).parent.parent / "results"
 
 
-@pytest.mark.parametrize("paper", ["clear", "psscreen"])
-def test_every_experiment_runs_at_smoke(paper, tmp_path):
-    assert main(["reproduce", paper, "--out", str(tmp_path), "--device", "cpu"]) == 0
-    for name in reproduce.experiments([paper]):
-        stem = tmp_path / "smoke" / name
-        table = pd.read_csv(stem.with_suffix(".csv"))
-        run = table[table["seeds"] > 0]
-        assert (
-            list(table) == COLUMNS
-            and set(run["status"]) == {"synthetic"}
-            and run["mean"].notna().any()
-        )
-        assert table.drop(run.index)["status"].str.startswith("not run: ").all()
-        assert set(pd.read_csv(f"{stem}_differences.csv")["verdict"]) == {"none: synthetic"}
-        assert (
-            "SYNTHETIC" in stem.with_suffix(".md").read_text() and stem.with_suffix(".png").exists()
-        )
+NUMBERED = {
+    "psscreen": {"table": range(1, 15), "figure": range(3, 8)},
+    "clear": {"table": range(2, 6), "figure": range(4, 8)},
+}
+COUNTS = ("psscreen/table01", "psscreen/table13")  # nothing is trained for these
+THROUGH_PAPERMILL = "clear/table04"
+
+
+def test_every_numbered_result_is_listed_with_its_data_and_cost(capsys):
+    assert main(["reproduce", "--list"]) == 0
+    listed = capsys.readouterr().out
+    for paper, kinds in NUMBERED.items():
+        for kind, number in ((kind, n) for kind, numbers in kinds.items() for n in numbers):
+            entry = rf"{paper}/{kind}{number:02} .*, {kind.title()} {number}: .+"
+            assert re.search(entry + r"\n +Data: .+\n +Cost: .+", listed), entry
+
+
+@pytest.fixture
+def hurried(monkeypatch):
+    """Fewer bootstrap replicates, and fewer of the garbage collector's slow sweeps."""
+    monkeypatch.setattr(store, "REPLICATES", 20)
+    monkeypatch.setattr(transfer, "REPLICATES", 20)
+    usual = gc.get_threshold()
+    gc.set_threshold(100_000)
+    yield
+    gc.set_threshold(*usual)
+
+
+def check_smoke(name, out):
+    stem = out / "smoke" / name
+    table, page = pd.read_csv(stem.with_suffix(".csv")), stem.with_suffix(".md").read_text()
+    run = table[~table["status"].str.startswith("not run: ")]
+    assert list(table) == COLUMNS and set(run["status"]) == {"synthetic"}, name
+    assert run["mean"].notna().any() and table.drop(run.index)["mean"].isna().all(), name
+    assert "synthetic" in page.lower() and "not trained yet" not in page, name
+    if not name.startswith("beyond/"):
+        assert "SYNTHETIC" in page and (name == COUNTS[0] or "tiny stand-in" in page), name
+    if not name.startswith(("beyond/", *COUNTS)):
+        assert stem.with_suffix(".png").exists(), name
+        assert set(pd.read_csv(f"{stem}_differences.csv")["verdict"]) == {"none: synthetic"}, name
+
+
+@pytest.mark.parametrize("folder", sorted({name.split("/")[0] for name in reproduce.experiments()}))
+def test_every_experiment_runs_at_smoke(folder, hurried, tmp_path):
+    names = [name for name in reproduce.experiments([folder]) if name != THROUGH_PAPERMILL]
+    assert (
+        main(["reproduce", *names, "--out", str(tmp_path), "--device", "cpu", "--no-kernel"]) == 0
+    )
+    for name in names:
+        check_smoke(name, tmp_path)
+
+
+def test_an_experiment_runs_through_papermill(tmp_path):
+    assert main(["reproduce", THROUGH_PAPERMILL, "--out", str(tmp_path), "--device", "cpu"]) == 0
+    check_smoke(THROUGH_PAPERMILL, tmp_path)
+    assert "image/png" in (tmp_path / "smoke" / "work" / f"{THROUGH_PAPERMILL}.ipynb").read_text()
 
 
 def test_plain_papermill_refuses_a_misspelt_parameter(tmp_path):
@@ -107,6 +149,8 @@ def test_the_committed_tables_follow_from_the_committed_records(profile, real_da
     )
     assert all(isinstance(outcome, Path) for _, outcome in done)
     for table in (RESULTS / profile).glob("[!w]*/*.csv"):
+        if table.stem.endswith("_speed"):  # a timing, not a rendering
+            continue
         pd.testing.assert_frame_equal(
             pd.read_csv(tmp_path / table.relative_to(RESULTS)), pd.read_csv(table), atol=2e-4
         )

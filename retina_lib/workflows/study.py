@@ -7,17 +7,19 @@ __all__ = ['Training', 'Row', 'Study']
 
 # %% ../../nbs/workflows/study.ipynb #8c574886
 import ast
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Self
 
-from ..data.benchmark import OPEN, PAPER, PHANTOMS, Benchmark, load_benchmark
+from ..data.benchmark import OPEN, PAPER, PHANTOMS, Benchmark, Protocol, load_benchmark
 from ..data.dataset import Dataset
 from ..data.phantoms import grading_phantoms
 from ..data.retinamnist import retinamnist
 from ..errors import InputError, Unavailable, require_known
 from ..evaluation.tables import Result
+from ..files import atomic
 from ..options import Checked
 from ..settings import PROFILES, default_path, settings
 from ..training.cluster import Cluster
@@ -25,6 +27,7 @@ from ..training.config import RunConfig
 from ..training.profiles import profile_config, profile_settings
 from ..training.records import Record
 from ..training.store import Analysis, Run, RunStore
+from ..training.trainer import build_method
 
 # %% ../../nbs/workflows/study.ipynb #8b71fad8
 def _injected(history: Sequence[str]) -> list[str]:
@@ -33,6 +36,30 @@ def _injected(history: Sequence[str]) -> list[str]:
     return [
         node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
     ]
+
+# %% ../../nbs/workflows/study.ipynb #154f5bb7
+def _excuse(store: RunStore, training: tuple[RunConfig, Dataset]) -> Path:
+    return store.runs / f"{Run(*training, 0).key}.unavailable.txt"
+
+
+def _can_train(store: RunStore, runs: Sequence[Run]) -> bool:
+    """Whether a row's runs are all recorded, or its network can be built."""
+    excuse = _excuse(store, (runs[0].config, runs[0].data))
+    try:
+        if missing := next((run for run in runs if not store.find(run)), None):
+            build_method(missing.config, missing.data, missing.seed)
+    except Unavailable as reason:
+        print(f"Not run: {reason}", file=sys.stderr)
+        with atomic(excuse) as partial:
+            partial.write_text(f"{reason}\n", encoding="utf-8")
+        return False
+    excuse.unlink(missing_ok=True)
+    return True
+
+
+def _why_untrained(store: RunStore, training: tuple[RunConfig, Dataset]) -> str:
+    excuse = _excuse(store, training)
+    return excuse.read_text(encoding="utf-8").strip() if excuse.exists() else "not trained yet"
 
 # %% ../../nbs/workflows/study.ipynb #83fda402
 Training = tuple[RunConfig, Dataset]
@@ -91,11 +118,15 @@ class Study(Checked):
         """RetinaMNIST, or phantoms for `smoke`."""
         return grading_phantoms(40, 32) if self.profile == "smoke" else retinamnist(self.root)
 
+    @property
+    def protocol(self) -> Protocol:
+        """Which sites the profile's partly labelled benchmark has."""
+        return {"small": OPEN, "open": OPEN, "paper": PAPER}.get(self.profile, PHANTOMS)
+
     def benchmark(self) -> Benchmark:
         """The profile's partly labelled benchmark."""
-        protocol = {"small": OPEN, "open": OPEN, "paper": PAPER}.get(self.profile, PHANTOMS)
         return load_benchmark(
-            protocol, self.root, profile_settings("psscreen", self.profile)["image_size"]
+            self.protocol, self.root, profile_settings("psscreen", self.profile)["image_size"]
         )
 
     def config(self, paper: str, method: str, data: Dataset) -> RunConfig:
@@ -122,7 +153,10 @@ class Study(Checked):
         store.get(runs)
 
     def _results(
-        self, grid: Mapping[str, object], find: Callable[[str, int], list[Record | None]]
+        self,
+        grid: Mapping[str, object],
+        find: Callable[[str, int], list[Record | None]],
+        why: Callable[[str], str],
     ) -> dict[str, Result]:
         """Each row with the seeds for which `find` gives all of its records."""
         seeds = sorted({*self._seeds(), *settings("study")["seeds"]})
@@ -133,11 +167,13 @@ class Study(Checked):
             whole = {
                 seed: [r for r in records if r] for seed, records in found.items() if all(records)
             }
-            results[name] = Result(whole, "not trained yet")
+            results[name] = Result(whole, "" if whole else why(name))
         if not any(result.seeds for result in results.values()):
-            reasons = " ".join(dict.fromkeys(result.reason for result in results.values()))
+            reasons = "; ".join(dict.fromkeys(result.reason for result in results.values()))
             raise Unavailable(
-                f"None of these rows has been trained: {', '.join(rows)}." if rows else reasons
+                f"None of these rows has been trained: {', '.join(rows)}. Why: {reasons}"
+                if rows
+                else reasons
             )
         return {name: results[name] for name in grid}
 
@@ -149,17 +185,16 @@ class Study(Checked):
             for name, row in grid.items()
             if not isinstance(row, str)
         }
-        self._train(
-            store,
-            [
-                Run(*part, seed)
-                for seed in self._seeds()
-                for name in self._wanted(grid)
-                for part in rows[name]
-            ],
-        )
+        runs = [
+            [Run(*part, seed) for seed in self._seeds() for part in rows[name]]
+            for name in self._wanted(grid)
+        ]
+        ready = [run for own in runs if own and _can_train(store, own) for run in own]
+        self._train(store, sorted(ready, key=lambda run: self._seeds().index(run.seed)))
         return self._results(
-            grid, lambda name, seed: [store.find(Run(*part, seed)) for part in rows[name]]
+            grid,
+            lambda name, seed: [store.find(Run(*part, seed)) for part in rows[name]],
+            lambda name: _why_untrained(store, rows[name][0]),
         )
 
     def derive(self, grid: Mapping[str, tuple[Any, Analysis] | str]) -> dict[str, Result]:
@@ -176,10 +211,15 @@ class Study(Checked):
             return Run(config, data, seed), analysis
 
         jobs = {name: job(name, seed) for name in self._wanted(grid) for seed in self._seeds()[:1]}
+        jobs = {name: pair for name, pair in jobs.items() if _can_train(store, [pair[0]])}
         self._train(store, [run for run, _ in jobs.values()])
         for name, (run, analysis) in jobs.items():
             try:
                 store.derive(run, analysis)
             except Unavailable as reason:
                 grid = {**grid, name: str(reason)}
-        return self._results(grid, lambda name, seed: [store.find_derived(*job(name, seed))])
+        return self._results(
+            grid,
+            lambda name, seed: [store.find_derived(*job(name, seed))],
+            lambda name: _why_untrained(store, rows[name][0]),
+        )
