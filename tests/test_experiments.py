@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 
 from retina_lib.data import retinamnist
 from retina_lib.data.benchmark import OPEN, PHANTOMS, load_benchmark
@@ -33,7 +34,7 @@ NUMBERED = {
     "clear": {"table": range(2, 6), "figure": range(4, 8)},
 }
 COUNTS = ("psscreen/table01", "psscreen/table13")  # nothing is trained for these
-THROUGH_PAPERMILL = "clear/table04"
+THROUGH_PAPERMILL = "psscreen/table14"
 
 
 def test_every_numbered_result_is_listed_with_its_data_and_cost(capsys):
@@ -47,7 +48,8 @@ def test_every_numbered_result_is_listed_with_its_data_and_cost(capsys):
 
 @pytest.fixture
 def hurried(monkeypatch):
-    """Fewer bootstrap replicates, and fewer of the garbage collector's slow sweeps."""
+    """Fewer bootstrap replicates, figures drawn without layout, and rarer garbage collection."""
+    monkeypatch.setattr(ConstrainedLayoutEngine, "execute", lambda *_: None)
     monkeypatch.setattr(store, "REPLICATES", 20)
     monkeypatch.setattr(transfer, "REPLICATES", 20)
     usual = gc.get_threshold()

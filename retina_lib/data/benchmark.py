@@ -183,7 +183,8 @@ def official(name: str, root: Path) -> pd.DataFrame:
 
 @cache
 def _phantoms(image_size: int) -> Dataset:
-    return screening_phantoms(image_size * 2, image_size)
+    count = image_size * 2 if image_size > 32 else 30  # the fewest that show every grade
+    return screening_phantoms(count, image_size)
 
 
 def _source(name: str, root: Path, protocol: Protocol) -> pd.DataFrame:
