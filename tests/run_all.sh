@@ -18,15 +18,18 @@ step ruff
 ruff check
 ruff format --check
 
-step mypy
-mypy
-
-# The workers below each get one thread, so that they do not fight over the cores.
+# The processes below each get one thread, so that they do not fight over the cores.
 export OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 RETINA_CACHE=$scratch/cache HF_HUB_OFFLINE=1
+status=0
 
-step "the notebooks' own checks"
-nbdev-test --n-workers 0 # notebooks share a process, so keep their order fixed
+# Notebooks share a process, so their order is kept fixed.
+(mypy && nbdev-test --n-workers 0) >"$scratch/log" 2>&1 &
+beside=$!
 
 step "doctests, tests, and every experiment at smoke"
-pytest -q --numprocesses auto --maxprocesses 8 --dist worksteal --durations 5
-step "all passed"
+pytest -q --numprocesses auto --maxprocesses 8 --dist worksteal --durations 5 || status=1
+
+step "mypy and the notebooks' own checks, which ran meanwhile"
+wait "$beside" || status=1
+cat "$scratch/log"
+[ "$status" = 0 ] && step "all passed"
