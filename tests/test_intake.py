@@ -5,6 +5,7 @@ from io import BytesIO
 from pathlib import Path
 
 import cv2
+import nbformat
 import numpy as np
 import pandas as pd
 import pypdfium2
@@ -106,6 +107,7 @@ def test_the_dataset_holds_no_identifier_and_is_ready_to_train_on(run):
     assert (table.groupby("patient")["split"].nunique() == 1).all()
     assert (table.groupby("exam")[["eye", "modality", "diagnosis"]].nunique() <= 1).all(axis=None)
     assert len(pd.read_csv(folder / "out/pages.csv")) == 8
+    nbformat.validate(nbformat.read(folder / "out.private/review.ipynb", 4))
     if os.name == "posix":
         assert (folder / "out.private").stat().st_mode & 0o077 == 0
         assert (folder / "out.private/key").stat().st_mode & 0o077 == 0
@@ -228,6 +230,16 @@ def test_text_across_the_middle_of_the_retina_is_erased(colour):
     assert not cleaned[plate.secret[frame.area] > 0].any()
 
 
+def test_a_last_letter_beyond_the_detectors_outline_is_erased_too():
+    plate = Plate(300, 300, 60)
+    plate.write(20, 150, "Kalor 1234567", 18, secret=True)
+    ys, xs = np.nonzero(plate.secret)
+    x0, x1, y0, y1 = xs.min() + 14, xs.max() - 18, ys.min() - 3, ys.max() + 3
+    corners = np.array([(x0, y0), (x1, y0), (x1, y1), (x0, y1)])
+    covered, _ = processor._line(plate.pixels[..., 0], corners)
+    assert covered[ys, xs].all() and not covered[:, xs.max() + 15 :].any()
+
+
 def test_raters_are_independent_and_corrections_survive_a_rerun(copy):
     def rate(name, role="rater", **answers):
         form = Reviewer(copy / "out")
@@ -279,6 +291,13 @@ def test_a_fifth_of_patients_are_for_testing_even_with_many_rare_classes():
     )
     shares = pd.Series(split_patients(table, {})).value_counts(normalize=True)
     assert abs(shares["test"] - 0.2) < 0.02 and abs(shares["val"] - 0.12) < 0.02
+
+
+def test_patients_with_no_diagnosis_are_not_spent_on_validation_or_testing():
+    table = pd.DataFrame({"patient": list("abcdefghij"), "diagnosis": [""] * 5 + ["dr"] * 5})
+    splits = split_patients(table.assign(modality="FFA"), {})
+    assert {splits[p] for p in "abcde"} == {"train"}
+    assert {splits[p] for p in "fghij"} == {"train", "val", "test"}
 
 
 def test_the_shares_hold_when_reports_come_a_few_at_a_time():

@@ -24,6 +24,8 @@ from .vault import MANIFEST, Vault, load_json, save_json
 # %% ../../nbs/intake/dataset.ipynb #53ea07ac
 def split_patients(table: pd.DataFrame, known: dict[str, str]) -> dict[str, str]:
     """The `known` split of patients, and one for those of the table who have none."""
+    labelled = set(table["patient"][table["diagnosis"] != ""])
+    known = dict.fromkeys(set(table["patient"]) - labelled, "train") | known
     new = table[~table["patient"].isin(known)].assign(source="reports")
     tasks = []
     for name in ("diagnosis", "modality"):
@@ -32,9 +34,9 @@ def split_patients(table: pd.DataFrame, known: dict[str, str]) -> dict[str, str]
         new[name] = new[name].where(new[name].isin(common))
         tasks.append(Task(name, "multiclass", (*common, "?", "??")))
     if len(new):
-        count, held = new["patient"].nunique(), Counter(known.values())
+        count, held = new["patient"].nunique(), Counter(map(known.get, labelled))
         val, test = (
-            np.clip(round(share * (len(known) + count) - held[name]) / count, 0, 0.45)
+            np.clip(round(share * len(labelled) - held[name]) / count, 0, 0.45)
             for name, share in [("val", 0.12), ("test", 0.2)]
         )
         new = assign_splits(new, tasks, val=val, test=test)

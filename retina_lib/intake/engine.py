@@ -29,7 +29,7 @@ from .terminology import Terminology
 from .vault import Vault
 
 # %% ../../nbs/intake/engine.ipynb #618f0e12
-REVISION = 2  # raise it when a stage's results change, so that stored records are made again
+REVISION = 3  # raise it when a stage's results change, so that stored records are made again
 MAX_BYTES = 512 * 2**20
 MAX_PIXELS = 600_000_000  # in all the pictures of one PDF
 MAX_SECONDS = 1800

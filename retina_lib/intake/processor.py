@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['SEARCHES', 'clean']
 
-# %% ../../nbs/intake/processor.ipynb #710a195f
-from collections.abc import Iterator
+# %% ../../nbs/intake/processor.ipynb #fcb7837b
+from collections.abc import Iterator, Sequence
 
 import cv2
 import numpy as np
@@ -22,24 +22,56 @@ def _legible(mark: Mark) -> bool:
     return sum(1 if c.isascii() else 2 for c in mark.read() if c.isalnum()) >= 3
 
 
-def _erase(keep: np.ndarray, marks: list[Mark], origin: tuple[int, int] = (0, 0)) -> list[Mark]:
+def _covered(
+    shape: tuple[int, ...],
+    middle: np.ndarray,
+    along: np.ndarray,
+    span: Sequence[float],
+    half: float,
+) -> np.ndarray:
+    across = half * np.array([-along[1], along[0]])
+    corners = [
+        middle + span[end] * along + side * across
+        for end, side in [(0, 1), (1, 1), (1, -1), (0, -1)]
+    ]
+    return (
+        cv2.fillConvexPoly(np.zeros(shape, np.uint8), np.round(corners).astype(np.int32), (1,)) > 0
+    )
+
+
+def _line(grey: np.ndarray, corners: np.ndarray) -> tuple[np.ndarray, float]:
+    """The mask of a line of text, and its height.
+
+    Among bright vessels an outline stops short of the first or last letters, so each end is
+    pushed on for as long as it meets something as bright as the ink.
+    """
+    centre, (a, b), angle = cv2.minAreaRect(corners.astype(np.float32))
+    turn, height, middle = np.radians(angle + 90 * (b > a)), min(a, b), np.array(centre)
+    along, span = np.array([np.cos(turn), np.sin(turn)]), np.array([-0.5, 0.5]) * max(a, b)
+    ink = grey[_covered(grey.shape, middle, along, span, height / 2)].max(initial=0)
+    for end, step in enumerate([-0.3 * height, 0.3 * height]):
+        for _ in range(6):
+            span[end] += step
+            probe = _covered(
+                grey.shape,
+                middle,
+                along,
+                [span[end] - step / 2, span[end] + step / 2],
+                0.35 * height,
+            )
+            if grey[probe].max(initial=0) < 0.8 * ink:
+                break
+    return _covered(grey.shape, middle, along, span.tolist(), (height + 1) / 2), height
+
+
+def _erase(
+    keep: np.ndarray, grey: np.ndarray, marks: list[Mark], origin: tuple[int, int] = (0, 0)
+) -> list[Mark]:
     """Clears from `keep` the marks that may be text, and returns them."""
     erased = []
     for mark in marks:
-        centre, (a, b), angle = cv2.minAreaRect((mark.corners - origin).astype(np.float32))
-        reach = 0.6 * min(a, b)  # an outline often stops short of a line's first or last letter
-        outline = cv2.boxPoints(
-            (centre, (a + reach, b + 1) if a > b else (a + 1, b + reach), angle)
-        )
-        covered = (
-            cv2.fillConvexPoly(
-                np.zeros(keep.shape, np.uint8), outline.round().astype(np.int32), (1,)
-            )
-            > 0
-        )
-        if (covered & keep).any() and (
-            min(a, b) < min(0.09 * min(keep.shape), 45) or _legible(mark)
-        ):
+        covered, height = _line(grey, mark.corners - origin)
+        if (covered & keep).any() and (height < min(0.09 * min(keep.shape), 45) or _legible(mark)):
             keep &= ~covered
             erased.append(mark)
     return erased
@@ -58,8 +90,8 @@ def _search(grey: np.ndarray) -> Iterator[Mark]:
             yield mark
 
 
-def _views(pixels: np.ndarray, keep: np.ndarray) -> Iterator[np.ndarray]:
-    yield (grey := pixels.max(axis=2))
+def _views(grey: np.ndarray, keep: np.ndarray) -> Iterator[np.ndarray]:
+    yield grey
     around = cv2.medianBlur(grey, 7)
     if (keep & (around > 35) & (grey < 0.3 * around)).sum() > 40:
         yield (255 * (1 - grey / (cv2.medianBlur(grey, 15) + 1.0)).clip(0, 1) * keep).astype(
@@ -69,13 +101,11 @@ def _views(pixels: np.ndarray, keep: np.ndarray) -> Iterator[np.ndarray]:
 
 def clean(frame: Frame) -> np.ndarray | None:
     """A frame as a greyscale picture with no text, or None if it cannot be shown to have none."""
-    keep = frame.field.copy()
-    _erase(keep, frame.picture.marks, (frame.area[1].start, frame.area[0].start))
+    keep, grey = frame.field.copy(), frame.pixels.max(axis=2)
+    _erase(keep, grey, frame.picture.marks, (frame.area[1].start, frame.area[0].start))
     for _ in range(SEARCHES):
-        marks = [
-            mark for view in _views(frame.pixels * keep[..., None], keep) for mark in _search(view)
-        ]
-        erased = _erase(keep, marks)
+        marks = [mark for view in _views(grey * keep, keep) for mark in _search(view)]
+        erased = _erase(keep, grey, marks)
         if keep.sum() < 0.75 * frame.field.sum():
             break
         if not any(mark.score > 0.8 or _legible(mark) for mark in erased):

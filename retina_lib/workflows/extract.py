@@ -7,6 +7,7 @@ __all__ = ['require_extra', 'extract', 'extract_command']
 
 # %% ../../nbs/workflows/extract.ipynb #0b7f5ff0
 import hashlib
+import json
 import os
 import shlex
 from argparse import ArgumentParser, Namespace
@@ -64,18 +65,21 @@ def _identify(path: Path, vault: "Vault") -> tuple[str, str]:
 
 
 def _leave_notebook(vault: "Vault") -> None:
-    import nbformat
-
     code = "from retina_lib.intake.reviewer import Reviewer\n\n"
     code += f"Reviewer({str(vault.out)!r}, {str(vault.folder)!r})"
     if not (vault.folder / "review.ipynb").exists():
         kernel = {
             "kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"}
         }
-        nbformat.write(
-            nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(code)], metadata=kernel),
-            vault.folder / "review.ipynb",
-        )
+        cell: dict = {
+            "cell_type": "code",
+            "source": code,
+            "metadata": {},
+            "outputs": [],
+            "execution_count": None,
+        }
+        notebook = {"cells": [cell], "metadata": kernel, "nbformat": 4, "nbformat_minor": 4}
+        (vault.folder / "review.ipynb").write_text(json.dumps(notebook))
 
 # %% ../../nbs/workflows/extract.ipynb #18fd15fa
 def extract(
