@@ -215,11 +215,11 @@ def test_bad_settings_are_named(data):
 def test_a_grid_skips_finished_runs_and_retrains_stale_ones(data, tmp_path, monkeypatch):
     trained, runs = [], [Run(tiny("classifier", steps=2), data, seed) for seed in range(3)]
 
-    def counted(config, data, seed, *others):
+    def counted(config, data, seed, *others, **named):
         trained.append(seed)
         if trained == [0, 1]:
             raise KeyboardInterrupt
-        return fit(config, data, seed, *others)
+        return fit(config, data, seed, *others, **named)
 
     monkeypatch.setattr(store_module, "fit", counted)
     store = RunStore(tmp_path, "cpu")

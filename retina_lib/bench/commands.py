@@ -56,11 +56,11 @@ def bench_commands(device: torch.device, counts: tuple[int, ...] = (500, 5000)) 
         "predict": f"predict model images --out predictions.csv --device {device}",
         "export": "export model --out model.onnx",
     }
-    table = {"command": list(commands)}
+    table: dict[str, list] = {"command": list(commands)}
     for count in counts:
         with TemporaryDirectory() as folder:
             _write_folder(Path(folder, "images"), count)
             table[f"seconds, {count:,} images"] = [
                 _run(Path(folder), line) for line in commands.values()
-            ]  # type: ignore[misc]
+            ]
     return pd.DataFrame(table)

@@ -10,6 +10,7 @@ import os
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from unittest.mock import patch
@@ -100,10 +101,7 @@ def bench_feeding(device: torch.device) -> pd.DataFrame:
     data, times = screening_phantoms(40, 32), []
     for count in (4_000, 40_000):
         test, guesses = _repeated(data, count), np.random.default_rng(0).random((count, 11))
-        times.append(
-            1000
-            * _seconds(lambda test=test, guesses=guesses: score(test, guesses, 1000, ["F", "QWK"]))
-        )  # type: ignore[misc]
+        times.append(1000 * _seconds(partial(score, test, guesses, 1000, ["F", "QWK"])))
     rows.append(("1,000 bootstrap replicates, 40,000 images", times[1], times[0], "4,000 images"))
     table = pd.DataFrame(rows, columns=["part", "ms", "baseline ms", "baseline"])
     return table.assign(ratio=(table["ms"] / table["baseline ms"]).map("{:.2f}×".format))

@@ -24,12 +24,16 @@ if TYPE_CHECKING:
     from retina_lib.intake.vault import Vault
 
 # %% ../../nbs/workflows/extract.ipynb #1c3c3dcf
-def require_extra() -> None:
-    """Say how to install the `intake` extra if it is missing."""
-    if not all(
-        map(find_spec, ["loky", "noto_cjk_sans_jp_regular", "pypdfium2", "rapidocr", "reportlab"])
-    ):
-        raise Unavailable("Reading PDFs needs the intake extra: pip install 'retina_lib[intake]'.")
+_EXTRAS = {
+    "intake": ["loky", "pypdfium2", "rapidocr"],
+    "reports": ["noto_cjk_sans_jp_regular", "reportlab"],
+}
+
+
+def require_extra(name: str = "intake") -> None:
+    """Say how to install a missing extra: `intake` reads PDFs, `reports` makes them."""
+    if not all(map(find_spec, _EXTRAS[name])):
+        raise Unavailable(f"This needs the {name} extra: pip install 'retina_lib[{name}]'.")
 
 
 def _pdfs(paths: Sequence[str | Path]) -> list[Path]:
