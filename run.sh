@@ -15,7 +15,9 @@ if [ "$(cat "$venv/installed" 2>/dev/null)" != "$wanted" ]; then
     fi
     echo "Installing into $venv (about 7 GB, a few minutes) ..." >&2
     "$python" -m venv "$venv"
-    "$venv/bin/python" -m pip install -q -c "$root/constraints.txt" -e "$root[dev]"
+    "$venv/bin/python" -m pip install -q --no-compile -c "$root/constraints.txt" -e "$root[dev]"
+    # pip would compile on one core, and much that we never import. It ignores failures too.
+    "$venv/bin/python" -m compileall -qq -j0 -x '/site-packages/.*/tests/' "$venv/lib" || true
     echo "$wanted" >"$venv/installed"
 fi
 export PATH=$venv/bin:$PATH
