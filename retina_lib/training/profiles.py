@@ -80,11 +80,7 @@ def profile_config(
         for key, value in profile_settings(paper, profile).items()
         if not key.startswith("option.")
     }
-    known = {f.name for f in fields(RunConfig)} - {"method", "options"} | {
-        "epochs",
-        "linear_head_learning_rate",
-        *_FOR_GRIDS,
-    }
+    known = {f.name for f in fields(RunConfig)} - {"method", "options"} | {"epochs", *_FOR_GRIDS}
     for key in values:
         require_known(key, known, f"key in [{paper.partition('/')[0]}.{profile}]")
     own_epochs = values.pop("epochs")
@@ -92,8 +88,6 @@ def profile_config(
         sources = data.split("train").table["source"].to_numpy()
         epoch = epoch_steps(sources, values["batch_size"], values.get("sampler") == "balanced")
         values["steps"] = (own_epochs if epochs is None else epochs) * epoch
-    if (linear := values.pop("linear_head_learning_rate", 0)) and method == "multiheads":
-        values["head_learning_rate"] = linear
     if method == "psscreen-v1":
         values["optimiser"] = "adam"
     training = {key: value for key, value in values.items() if key not in _FOR_GRIDS}
