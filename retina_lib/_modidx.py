@@ -915,6 +915,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                     'retina_lib/intake/processor.py'),
                                              'retina_lib.intake.processor._search': ( 'intake/processor.html#_search',
                                                                                       'retina_lib/intake/processor.py'),
+                                             'retina_lib.intake.processor._textless': ( 'intake/processor.html#_textless',
+                                                                                        'retina_lib/intake/processor.py'),
                                              'retina_lib.intake.processor._views': ( 'intake/processor.html#_views',
                                                                                      'retina_lib/intake/processor.py'),
                                              'retina_lib.intake.processor.clean': ( 'intake/processor.html#clean',

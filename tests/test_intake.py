@@ -226,8 +226,20 @@ def test_text_across_the_middle_of_the_retina_is_erased(colour):
     plate = Case(2, 2).frame("OD", "FFA", 40, 320)
     plate.write(60, 130, "王丁 Kalor 1234567", 14, colour, secret=True)
     (frame,) = frames_in(Picture(plate.pixels, Box(0, 0, 200, 200)))
-    cleaned = processor.clean(frame)
+    cleaned = processor.clean([frame])[frame]
     assert not cleaned[plate.secret[frame.area] > 0].any()
+
+
+def test_a_name_missed_on_one_frame_is_erased_where_the_others_had_it(monkeypatch):
+    plates = [Case(2, 2).frame("OD", "FFA", time, 320) for time in (40, 90, 200)]
+    for plate in plates:
+        plate.write(60, 130, "王丁 Kalor 1234567", 14, secret=True)
+    frames = [frames_in(Picture(plate.pixels, Box(0, 0, 200, 200)))[0] for plate in plates]
+    search, blind = processor._textless, frames[0]
+    monkeypatch.setattr(processor, "_textless", lambda f: f.field if f is blind else search(f))
+    name = plates[0].secret[blind.area] > 0
+    assert processor.clean([blind])[blind][name].any()
+    assert not processor.clean(frames)[blind][name].any()
 
 
 def test_a_last_letter_beyond_the_detectors_outline_is_erased_too():

@@ -29,7 +29,7 @@ from .terminology import Terminology
 from .vault import Vault
 
 # %% ../../nbs/intake/engine.ipynb #618f0e12
-REVISION = 3  # raise it when a stage's results change, so that stored records are made again
+REVISION = 4  # raise it when a stage's results change, so that stored records are made again
 MAX_BYTES = 512 * 2**20
 MAX_PIXELS = 600_000_000  # in all the pictures of one PDF
 MAX_SECONDS = 1800
@@ -47,11 +47,7 @@ def _pages(content: bytes) -> Iterator[tuple[Page, list[Frame]]]:
 
 def _rows(report: str, visit: Visit, vault: Vault, terms: Terminology) -> Iterator[Record]:
     other = {frame for frame, caption in visit.captions.items() if caption.modality == "other"}
-    cleaned: dict[Frame, np.ndarray] = {
-        frame: pixels
-        for frame in visit.captions
-        if frame not in other and (pixels := clean(frame)) is not None
-    }
+    cleaned = clean([frame for frame in visit.captions if frame not in other])
     matches = match(visit, cleaned, terms)
     name = f"{report}-{visit.pages[0][0].number}"
     for page, frames in visit.pages:

@@ -50,7 +50,7 @@ def _line(grey: np.ndarray, corners: np.ndarray) -> tuple[np.ndarray, float]:
     along, span = np.array([np.cos(turn), np.sin(turn)]), np.array([-0.5, 0.5]) * max(a, b)
     ink = grey[_covered(grey.shape, middle, along, span, height / 2)].max(initial=0)
     for end, step in enumerate([-0.3 * height, 0.3 * height]):
-        for _ in range(6):
+        for _ in range(10):
             span[end] += step
             probe = _covered(
                 grey.shape,
@@ -59,7 +59,7 @@ def _line(grey: np.ndarray, corners: np.ndarray) -> tuple[np.ndarray, float]:
                 [span[end] - step / 2, span[end] + step / 2],
                 0.35 * height,
             )
-            if grey[probe].max(initial=0) < 0.8 * ink:
+            if grey[probe].max(initial=0) < 0.75 * ink:
                 break
     return _covered(grey.shape, middle, along, span.tolist(), (height + 1) / 2), height
 
@@ -99,8 +99,8 @@ def _views(grey: np.ndarray, keep: np.ndarray) -> Iterator[np.ndarray]:
         )
 
 
-def clean(frame: Frame) -> np.ndarray | None:
-    """A frame as a greyscale picture with no text, or None if it cannot be shown to have none."""
+def _textless(frame: Frame) -> np.ndarray | None:
+    """The part of a frame's field where no search finds text, if the searches come to an end."""
     keep, grey = frame.field.copy(), frame.pixels.max(axis=2)
     _erase(keep, grey, frame.picture.marks, (frame.area[1].start, frame.area[0].start))
     for _ in range(SEARCHES):
@@ -109,5 +109,22 @@ def clean(frame: Frame) -> np.ndarray | None:
         if keep.sum() < 0.75 * frame.field.sum():
             break
         if not any(mark.score > 0.8 or _legible(mark) for mark in erased):
-            return cv2.cvtColor(frame.pixels, cv2.COLOR_RGB2GRAY) * keep
+            return keep
     return None
+
+# %% ../../nbs/intake/processor.ipynb #7c4f5f5e
+def clean(frames: Sequence[Frame]) -> dict[Frame, np.ndarray]:
+    """A visit's frames as greyscale pictures with no text, less those that cannot be shown so."""
+    keeps = {frame: keep for frame in frames if (keep := _textless(frame)) is not None}
+    erased = [(frame.field & ~keep).astype(np.uint8) for frame, keep in keeps.items()]
+    usual: dict[tuple[int, ...], np.ndarray] = {}
+    for shape in {keep.shape for keep in keeps.values()}:
+        alike = [mask for mask in erased if np.allclose(mask.shape, shape, rtol=0.03)]
+        votes = np.zeros(shape, np.int32)
+        for mask in alike:
+            votes += cv2.resize(mask, shape[::-1], interpolation=cv2.INTER_NEAREST)
+        usual[shape] = 2 * votes >= len(alike)
+    return {
+        frame: cv2.cvtColor(frame.pixels, cv2.COLOR_RGB2GRAY) * (keep & ~usual[keep.shape])
+        for frame, keep in keeps.items()
+    }
