@@ -153,6 +153,7 @@ def train(
     PSScreen `descriptions`, which maps an output's name to texts.
     """
     out, where = Path(out), pick_device(device)
+    say = (lambda _: None) if processes()[0] else say  # of several processes, the first speaks
     require_free(*(out / name for name in FILES), overwrite=overwrite)
     changes = dict(settings or {}) | ({} if steps is None else {"steps": steps})
     crop, profile = (
