@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import shutil
@@ -10,6 +11,8 @@ from safetensors import safe_open
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
+
+gc.set_threshold(100_000)  # with PyTorch loaded, each collection has a million objects to walk
 
 ROOT = Path(__file__).parent.parent
 
@@ -85,6 +88,17 @@ def backend(request, monkeypatch):
         monkeypatch.setitem(KERNELS, "cpu", KERNELS["cuda"])
         hurry_the_interpreter(monkeypatch)
     return "cpu"
+
+
+@pytest.fixture
+def slow():
+    """Called with True, skips a test that would take minutes, unless those are asked for."""
+
+    def skip_if(is_slow):
+        if is_slow and not os.environ.get("RETINA_SLOW_TESTS"):
+            pytest.skip("slow; set RETINA_SLOW_TESTS=1")
+
+    return skip_if
 
 
 def pytest_runtest_setup(item):

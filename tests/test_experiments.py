@@ -1,4 +1,3 @@
-import gc
 import hashlib
 import http.server
 import io
@@ -48,14 +47,10 @@ def test_every_numbered_result_is_listed_with_its_data_and_cost(capsys):
 
 @pytest.fixture
 def hurried(monkeypatch):
-    """Fewer bootstrap replicates, figures drawn without layout, and rarer garbage collection."""
+    """Fewer bootstrap replicates, and figures drawn without layout."""
     monkeypatch.setattr(ConstrainedLayoutEngine, "execute", lambda *_: None)
     monkeypatch.setattr(store, "REPLICATES", 20)
     monkeypatch.setattr(transfer, "REPLICATES", 20)
-    usual = gc.get_threshold()
-    gc.set_threshold(100_000)
-    yield
-    gc.set_threshold(*usual)
 
 
 def check_smoke(name, out):
@@ -138,7 +133,8 @@ def test_missing_data_is_not_run_and_says_where_to_get_it(tmp_path, capsys):
 
 
 @pytest.mark.parametrize("profile", ["small", "open"])
-def test_the_committed_tables_follow_from_the_committed_records(profile, real_data, tmp_path):
+def test_the_committed_tables_follow_from_the_committed_records(profile, real_data, tmp_path, slow):
+    slow(profile == "open")  # every photograph would be prepared again, at 224 px
     names = [
         name for name in reproduce.experiments() if (RESULTS / profile / f"{name}.csv").exists()
     ]

@@ -1,6 +1,5 @@
 import json
 import math
-import os
 from pathlib import Path
 
 import pytest
@@ -69,13 +68,8 @@ def check_clear(golden, device, tolerance):
 
 
 @pytest.mark.parametrize("check", [check_medmamba, check_clear])
-def test_matches_the_authors_on_every_back_end(golden, backend, check, request):
-    if (
-        "triton" in request.node.name
-        and backend == "cpu"
-        and not os.environ.get("RETINA_SLOW_TESTS")
-    ):
-        pytest.skip("two minutes in Triton's interpreter; set RETINA_SLOW_TESTS=1")
+def test_matches_the_authors_on_every_back_end(golden, backend, check, request, slow):
+    slow("triton" in request.node.name and backend == "cpu")
     check(golden, backend, 1e-4)
 
 
