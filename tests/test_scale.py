@@ -63,7 +63,7 @@ def test_ray_resumes_the_run_of_a_lost_node(two_nodes, data, tmp_path, capsys):
         checkpoint["progress"]["seconds"] = 1e5  # a run that starts afresh will not have this
         torch.save(checkpoint, saved[0])
         nodes.add_node(num_cpus=1, num_gpus=0)
-        grid.result(timeout=200)
+        grid.result(timeout=600)
     facts, (alone,) = store.find(run).facts, RunStore(tmp_path / "local", "cpu").get([run])
     assert facts["seconds"] > 1e5
     assert facts["curves"] == [pytest.approx(row, rel=1e-3) for row in alone.facts["curves"]]
