@@ -32,6 +32,7 @@ from retina_lib.data.prepare import (
 )
 from .tasks import Task
 from ..errors import InputError
+from ..files import file_sha256
 from ..settings import cache_dir
 
 # %% ../../nbs/data/cache.ipynb #d850c94d
@@ -52,8 +53,7 @@ def _stamp(name: str) -> str:
 
 @lru_cache(maxsize=64)  # the frames of a file share one reading
 def _digest(path: Path, stamp: str) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:32]
+    return file_sha256(path)[:32]
 
 # %% ../../nbs/data/cache.ipynb #d584254c
 @dataclass(frozen=True)

@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['MAX_UNPACKED', 'read_medmnist']
 
-# %% ../../nbs/data/medmnist.ipynb #ea40f6cd
-import hashlib
+# %% ../../nbs/data/medmnist.ipynb #c3bbecfc
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from zipfile import BadZipFile, ZipFile
@@ -20,6 +19,7 @@ from .columns import SPLITS
 from .labels import label_table
 from .sheets import MAX_ROWS
 from ..errors import InputError
+from ..files import file_sha256
 from ..settings import cache_dir
 
 # %% ../../nbs/data/medmnist.ipynb #5c3840d0
@@ -53,9 +53,7 @@ def read_medmnist(path: Path) -> pd.DataFrame:
     The labels are `dr_grade` for RetinaMNIST; otherwise `label`, or `label_0`, `label_1`, ...
     """
     arrays = _arrays(path)
-    with path.open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256").hexdigest()[:16]
-    folder = cache_dir().absolute() / "medmnist-v1" / digest
+    folder = cache_dir().absolute() / "medmnist-v1" / file_sha256(path)[:16]
     folder.mkdir(parents=True, exist_ok=True)
     single = "dr_grade" if path.name.lower().startswith("retinamnist") else "label"
     frames = []

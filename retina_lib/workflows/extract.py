@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['require_extra', 'extract', 'extract_command']
 
-# %% ../../nbs/workflows/extract.ipynb #0b7f5ff0
-import hashlib
+# %% ../../nbs/workflows/extract.ipynb #b6cafc32
 import json
 import os
 import shlex
@@ -17,6 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..errors import InputError, Unavailable, require_known
+from ..files import file_sha256
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -61,8 +61,7 @@ def _identify(path: Path, vault: "Vault") -> tuple[str, str]:
         elif path.stat().st_size > engine.MAX_BYTES:
             fault = f"oversized: more than {engine.MAX_BYTES // 2**20} MiB"
         else:
-            with path.open("rb") as file:
-                return vault.pseudonym("R", hashlib.file_digest(file, "sha256").hexdigest()), ""
+            return vault.pseudonym("R", file_sha256(path)), ""
     except OSError as error:
         fault = f"unreadable: {error.strerror}"
     return vault.pseudonym("R", str(path)), fault

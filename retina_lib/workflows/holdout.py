@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['COLUMNS', 'split_record', 'read_record', 'seen_in']
 
-# %% ../../nbs/workflows/holdout.ipynb #1dd94d09
-import hashlib
+# %% ../../nbs/workflows/holdout.ipynb #512c3ce5
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -20,6 +19,7 @@ from ..data.prepare import threaded
 from ..data.sheets import read_sheet
 from ..data.splits import row_groups
 from ..errors import InputError
+from ..files import file_sha256
 
 # %% ../../nbs/workflows/holdout.ipynb #58855847
 COLUMNS = ["image", "source", "patient", "split", "seen_in", "sha256"]
@@ -27,8 +27,7 @@ COLUMNS = ["image", "source", "patient", "split", "seen_in", "sha256"]
 
 def _sha256(name: str) -> str | None:
     try:
-        with split_frame(name)[0].open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+        return file_sha256(split_frame(name)[0])
     except OSError:
         return None
 
