@@ -35,7 +35,7 @@ def _cell(
 
     return Cell(dataset, task, f"m{metric}" if task == "all" else metric, read)
 
-
+# %% ../../nbs/evaluation/cells.ipynb #a322481c
 def grading_cells(
     data: Dataset, metrics: Sequence[str], fractions: Sequence[str] = FRACTIONS
 ) -> list[Cell]:

@@ -36,7 +36,7 @@ def png(figure: Figure) -> bytes:
     figure.savefig(buffer, format="png", dpi=90, metadata={"Software": None})
     return buffer.getvalue()
 
-
+# %% ../../nbs/evaluation/report.ipynb #fc015621
 def _html(block: Block) -> str:
     if isinstance(block, Figure):
         source = f"data:image/png;base64,{b64encode(png(block)).decode()}"

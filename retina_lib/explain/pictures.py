@@ -31,7 +31,7 @@ def _plain(text: object) -> str:
     """Text that matplotlib takes neither for a formula nor for a hidden label."""
     return str(text).replace("$", r"\$").replace("_", " ")
 
-
+# %% ../../nbs/explain/pictures.ipynb #6af9c92a
 def plot_heatmaps(
     shown: Sequence[tuple[str, np.ndarray]], maps: Mapping[str, np.ndarray], title: str
 ) -> Figure:
@@ -76,7 +76,7 @@ def plot_tcav(concepts: Mapping[str, tuple[float, np.ndarray, float]]) -> Figure
     sns.move_legend(ax, "lower center", bbox_to_anchor=(0.5, 1), ncols=2, title=None, frameon=False)
     return figure
 
-
+# %% ../../nbs/explain/pictures.ipynb #c404856f
 def plot_tsne(
     places: Mapping[str, np.ndarray], classes: Sequence[str], labels: np.ndarray, legend: str
 ) -> Figure:
