@@ -16,11 +16,14 @@ from retina_lib.data import retinamnist
 from retina_lib.data.benchmark import OPEN, PHANTOMS, load_benchmark
 from retina_lib.data.tasks import DR_GRADE
 from retina_lib.errors import InputError, Unavailable
+from retina_lib.evaluation.claims import CLAIMS
+from retina_lib.evaluation.summary import summary
 from retina_lib.evaluation.tables import COLUMNS
+from retina_lib.evaluation.verdicts import JUDGED, judge
 from retina_lib.metrics.scoring import score
 from retina_lib.training import store
 from retina_lib.training.profiles import profile_config
-from retina_lib.workflows import reproduce, transfer
+from retina_lib.workflows import render, reproduce, transfer
 from retina_lib.workflows.cli import main
 from retina_lib.workflows.rows import mamba_rows, resnet_rows
 from retina_lib.workflows.study import Study
@@ -67,6 +70,20 @@ def check_smoke(name, out):
         assert set(pd.read_csv(f"{stem}_differences.csv")["verdict"]) == {"none: synthetic"}, name
 
 
+def check_claims(names, out):
+    """Each claim finds its comparisons in its experiment's table, and phantoms earn no verdict."""
+    assert "](smoke/" not in (out / "README.md").read_text()
+    (out / "smoke").rename(out / "small")
+    other_rows = ("psscreen/figure03", "psscreen/table13")  # smoke has stand-ins for theirs
+    for claim in (claim for claims in CLAIMS.values() for claim in claims):
+        if claim.experiment in names:
+            (finding,) = judge(claim, out)
+            assert finding.verdict not in JUDGED, claim.text
+            assert len(finding.comparisons) or claim.experiment in other_rows, claim.text
+    page = summary(out, names)
+    assert all(f"](small/{name}.md)" in page for name in names)
+
+
 @pytest.mark.parametrize("folder", sorted({name.split("/")[0] for name in reproduce.experiments()}))
 def test_every_experiment_runs_at_smoke(folder, hurried, tmp_path):
     names = [name for name in reproduce.experiments([folder]) if name != THROUGH_PAPERMILL]
@@ -75,12 +92,14 @@ def test_every_experiment_runs_at_smoke(folder, hurried, tmp_path):
     )
     for name in names:
         check_smoke(name, tmp_path)
+    check_claims(names, tmp_path)
 
 
 def test_an_experiment_runs_through_papermill(tmp_path):
     assert main(["reproduce", THROUGH_PAPERMILL, "--out", str(tmp_path), "--device", "cpu"]) == 0
     check_smoke(THROUGH_PAPERMILL, tmp_path)
     assert "image/png" in (tmp_path / "smoke" / "work" / f"{THROUGH_PAPERMILL}.ipynb").read_text()
+    check_claims([THROUGH_PAPERMILL], tmp_path)
 
 
 def test_plain_papermill_refuses_a_misspelt_parameter(tmp_path):
@@ -132,26 +151,9 @@ def test_missing_data_is_not_run_and_says_where_to_get_it(tmp_path, capsys):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("profile", ["small", "open"])
-def test_the_committed_tables_follow_from_the_committed_records(profile, real_data, tmp_path, slow):
-    slow(profile == "open")  # every photograph would be prepared again, at 224 px
-    names = [
-        name for name in reproduce.experiments() if (RESULTS / profile / f"{name}.csv").exists()
-    ]
-    if not names:
-        pytest.skip(f"no {profile} results")
-    (tmp_path / profile).mkdir()
-    (tmp_path / profile / "runs").symlink_to(RESULTS / profile / "runs")
-    done = reproduce.reproduce(
-        names, False, profile=profile, data=str(real_data), out=str(tmp_path), only=[]
-    )
-    assert all(isinstance(outcome, Path) for _, outcome in done)
-    for table in (RESULTS / profile).glob("[!w]*/*.csv"):
-        if table.stem.endswith("_speed"):  # a timing, not a rendering
-            continue
-        pd.testing.assert_frame_equal(
-            pd.read_csv(tmp_path / table.relative_to(RESULTS)), pd.read_csv(table), atol=2e-4
-        )
+def test_all_committed_results_follow_from_the_committed_records(real_data, monkeypatch):
+    monkeypatch.setattr(ConstrainedLayoutEngine, "execute", lambda *_: None)
+    assert render.check(RESULTS, str(real_data)) == []
 
 
 def test_the_open_profile_has_every_size_at_the_papers_settings(real_data):

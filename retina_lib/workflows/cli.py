@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
-from ..settings import PROFILES
+from ..settings import PROFILES, default_path
 from .commands import _given, _shared, own_data_commands
 from .extract import extract_command
 
@@ -43,7 +43,7 @@ def _demo(args: Namespace) -> None:
 
 def _reproduce(args: Namespace) -> int:
     """Regenerate the papers' tables and figures."""
-    from retina_lib.workflows.reproduce import describe, experiments, reproduce
+    from retina_lib.workflows.reproduce import NEEDS_DATA, describe, experiments, reproduce
 
     if args.list:
         for name, notebook in experiments(args.names).items():
@@ -63,7 +63,27 @@ def _reproduce(args: Namespace) -> int:
         else:
             print(f"{name}: not run: {outcome}", file=sys.stderr)
             status = 1
+    if status and args.only == []:
+        print(NEEDS_DATA, file=sys.stderr)
     return status
+
+# %% ../../nbs/workflows/cli.ipynb #95417cf6
+def _render(args: Namespace) -> int:
+    """Render every committed table and the verdicts again, with no training."""
+    results = Path(args.out).expanduser() if args.out else default_path("results")
+    if not results.is_dir():
+        raise InputError(f"The results folder {results} does not exist. Name one with --out.")
+    if args.readme:
+        from retina_lib.evaluation.summary import write_summary
+        from retina_lib.workflows.reproduce import experiments
+
+        write_summary(results, experiments())
+        return 0
+    from retina_lib.workflows.render import check, render
+
+    problems = (check if args.check else render)(results, args.data)
+    print("\n".join(problems) or f"{results} follows from its records, and uses them all.")
+    return int(bool(problems))
 
 
 def _bench(args: Namespace) -> None:
@@ -129,6 +149,17 @@ def _study_commands(commands: Any) -> None:
     )
     parser.add_argument(
         "--no-kernel", action="store_true", help="run in this process, without Jupyter"
+    )
+
+    parser = _command(commands, "render", _render, device=False)
+    parser.add_argument("--data", metavar="DIR", help=data)
+    parser.add_argument("--out", metavar="DIR", help="the results folder (default: results)")
+    modes = parser.add_mutually_exclusive_group()
+    modes.add_argument(
+        "--check", action="store_true", help="change nothing, and list what is out of date"
+    )
+    modes.add_argument(
+        "--readme", action="store_true", help="write only DIR/README.md, which needs no data"
     )
 
     parser = _command(commands, "bench", _bench)
