@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Reviewer']
 
-# %% ../../nbs/intake/reviewer.ipynb #669a09b4
+# %% ../../nbs/intake/reviewer.ipynb #ab0e304b
+from collections.abc import Callable
 from html import escape
 from io import BytesIO
 from pathlib import Path
@@ -25,7 +26,35 @@ from retina_lib.intake.ratings import (
 )
 from .vault import MANIFEST, Vault, load_json
 
-# %% ../../nbs/intake/reviewer.ipynb #adf318e1
+# %% ../../nbs/intake/reviewer.ipynb #5e1f0fe0
+def _reviewable(records: list[dict]) -> dict[str, dict]:
+    """Each saved frame's facts and the PDF that it came from, by the frame's name."""
+    return {
+        row["frame"]: row | {"source": record["source"]}
+        for record in records
+        for row in record.get("frames", [])
+        if row["status"] in ("accepted", "review")
+    }
+
+
+def _queue(rows: dict[str, dict], ratings: dict, share: float, adjudicating: bool) -> list[str]:
+    rated = [frame for frame in sorted(ratings) if frame in rows]
+    if adjudicating:
+        return [frame for frame in rated if len({str(a) for a in ratings[frame].values()}) > 1]
+    return list(dict.fromkeys(sample(list(rows.values()), share) + rated))
+
+# %% ../../nbs/intake/reviewer.ipynb #eeb4d577
+def _notes(row: dict, answers: dict[str, dict]) -> str:
+    notes = [
+        row["frame"],
+        f"In doubt: {row['doubt']}." if row["doubt"] else "Sampled.",
+        ", ".join(map(" ".join, row["findings"])),
+    ]
+    for rater, answer in answers.items():
+        notes.append(f"{rater}: " + ", ".join(f"{key} {answer[key]}" for key in QUESTIONS))
+    return "<br>".join(map(escape, filter(None, notes)))
+
+
 def _page_picture(source: str, page: int) -> bytes:
     from pypdfium2 import PdfDocument
 
@@ -36,7 +65,7 @@ def _page_picture(source: str, page: int) -> bytes:
         ).save(file, "jpeg")
     return file.getvalue()
 
-
+# %% ../../nbs/intake/reviewer.ipynb #46834835
 def _questions(conditions: list[str]) -> dict[str, Any]:
     def choice(label: str, values: list[str]) -> widgets.Dropdown:
         return widgets.Dropdown(
@@ -52,13 +81,45 @@ def _questions(conditions: list[str]) -> dict[str, Any]:
     }
 
 
-def _button(label: str, action: Any, **style: str) -> widgets.Button:
-    button = widgets.Button(description=label, **style)
+def _button(label: str, action: Callable[[], None]) -> widgets.Button:
+    button = widgets.Button(description=label, button_style="primary" if "Save" in label else "")
     button.on_click(lambda _: action())
     return button
 
+# %% ../../nbs/intake/reviewer.ipynb #b1ea47e3
+class _Form(widgets.VBox):
+    def __init__(self, conditions: list[str], actions: dict[str, Callable[[], None]]) -> None:
+        button = {name: _button(name, action) for name, action in actions.items()}
+        self.rater = widgets.Text(description="Your name")
+        self.role = widgets.Dropdown(description="Role", options=["rater", "adjudicator"])
+        self.answers = _questions(conditions)
+        self.picture, self.page = widgets.Image(width=480), widgets.Image(format="jpeg")
+        self.page.layout = {"display": "none", "max_width": "800px"}
+        self.about, self.message = widgets.HTML(), widgets.HTML()
+        steps = widgets.HBox([button["Back"], button["Skip"]])
+        controls = [button["Save and next"], steps, button["Show the report"]]
+        self.form = widgets.HBox(
+            [self.picture, widgets.VBox([self.about, *self.answers.values(), *controls])],
+            layout={"display": "none", "align_items": "flex-start"},
+        )
+        top = widgets.HBox([self.rater, self.role, button["Start"]])
+        tools = widgets.HBox([button["Update the dataset"], button["Agreement"]])
+        super().__init__([top, self.form, tools, self.message, self.page])
+
+    def _show(self, picture: Path, notes: str, answers: dict[str, Any]) -> None:
+        self.picture.value, self.about.value = picture.read_bytes(), notes
+        for key, value in answers.items():
+            self.answers[key].value = value
+
+    def _show_page(self, source: str, page: int) -> None:
+        try:
+            self.page.value, self.page.layout.display = _page_picture(source, page), "block"
+            self.message.value = escape(f"Page {page} of {source}")
+        except (OSError, RuntimeError):
+            self.message.value = "The PDF has moved. Run retina extract on it again."
+
 # %% ../../nbs/intake/reviewer.ipynb #b3830c1a
-class Reviewer(widgets.VBox):
+class Reviewer(_Form):
     """The review form for the dataset in `out`. `share` of the accepted frames are sampled."""
 
     def __init__(
@@ -70,78 +131,32 @@ class Reviewer(widgets.VBox):
             raise InputError(f"Run `retina extract --out {out}` first, or name its private folder.")
         if not 0 <= share <= 1:
             raise InputError(f"The share to sample must be from 0 to 1, not {share}.")
-        self.rows = {
-            row["frame"]: row | {"source": r["source"]}
-            for r in records
-            for row in r.get("frames", [])
-            if row["status"] in ("accepted", "review")
+        self.rows, self.queue, self.place = _reviewable(records), list[str](), 0
+        conditions = {*manifest["conditions"], *(row["diagnosis"] for row in self.rows.values())}
+        actions = {
+            "Start": self.start,
+            "Back": lambda: self.go(self.place - 1),
+            "Skip": lambda: self.go(self.place + 1),
+            "Save and next": self.save,
+            "Show the report": self.show_report,
+            "Update the dataset": self.update,
+            "Agreement": self.show_agreement,
         }
-        self.queue, self.place = list[str](), 0
-        self.rater = widgets.Text(description="Your name")
-        self.role = widgets.Dropdown(description="Role", options=["rater", "adjudicator"])
-        self.answers = _questions(
-            sorted(
-                {*manifest["conditions"], *(row["diagnosis"] for row in self.rows.values())}
-                - {"", "normal"}
-            )
-        )
-        self.picture, self.page = widgets.Image(width=480), widgets.Image(format="jpeg")
-        self.about, self.message = widgets.HTML(), widgets.HTML()
-        steps = [
-            _button("Back", lambda: self.go(self.place - 1)),
-            _button("Skip", lambda: self.go(self.place + 1)),
-        ]
-        form = [
-            self.about,
-            *self.answers.values(),
-            _button("Save and next", self.save, button_style="primary"),
-            widgets.HBox(steps),
-            _button("Show the report", self.show_report),
-        ]
-        self.form = widgets.HBox(
-            [self.picture, widgets.VBox(form)],
-            layout={"display": "none", "align_items": "flex-start"},
-        )
-        tools = [
-            _button("Update the dataset", self.update),
-            _button("Agreement", self.show_agreement),
-        ]
-        self.page.layout = {"display": "none", "max_width": "800px"}
-        super().__init__(
-            [
-                widgets.HBox([self.rater, self.role, _button("Start", self.start)]),
-                self.form,
-                widgets.HBox(tools),
-                self.message,
-                self.page,
-            ]
-        )
+        super().__init__(list(conditions - {"", "normal"}), actions)
 
     def start(self) -> None:
         """Begin at the first frame that this person has not answered."""
-        self.who, self.adjudicating = (
-            " ".join(self.rater.value.casefold().split()),
-            self.role.value == "adjudicator",
-        )
+        self.who = " ".join(self.rater.value.casefold().split())
+        self.adjudicating = self.role.value == "adjudicator"
         if not self.who:
             self.message.value = "Give your name first."
             return
         self.ratings = load_answers(self.vault)
-        rated = [frame for frame in sorted(self.ratings) if frame in self.rows]
-        if self.adjudicating:
-            self.queue = [f for f in rated if len({str(a) for a in self.ratings[f].values()}) > 1]
-        else:
-            self.queue = list(dict.fromkeys(sample(list(self.rows.values()), self.share) + rated))
-        self.mine = {
-            f: a[self.who]
-            for f, a in load_answers(self.vault, self.adjudicating).items()
-            if self.who in a
-        }
-        self.go(
-            next(
-                (i for i, frame in enumerate(self.queue) if frame not in self.mine), len(self.queue)
-            )
-        )
+        self.queue = _queue(self.rows, self.ratings, self.share, self.adjudicating)
+        saved = load_answers(self.vault, self.adjudicating)
+        self.mine = {frame: by[self.who] for frame, by in saved.items() if self.who in by}
+        waiting = (i for i, frame in enumerate(self.queue) if frame not in self.mine)
+        self.go(next(waiting, len(self.queue)))
 
     def go(self, place: int) -> None:
         """Show the frame at this place in the queue."""
@@ -152,17 +167,8 @@ class Reviewer(widgets.VBox):
         self.form.layout.display = "flex" if self.place < len(self.queue) else "none"
         if self.place < len(self.queue):
             row = self.rows[frame := self.queue[self.place]]
-            self.picture.value = self.vault.frame_path(frame).read_bytes()
-            notes = [
-                frame,
-                f"In doubt: {row['doubt']}." if row["doubt"] else "Sampled.",
-                ", ".join(map(" ".join, row["findings"])),
-            ]
-            for rater, answer in self.ratings[frame].items() if self.adjudicating else ():
-                notes.append(f"{rater}: " + ", ".join(f"{key} {answer[key]}" for key in QUESTIONS))
-            self.about.value = "<br>".join(map(escape, filter(None, notes)))
-            for key, value in self.mine.get(frame, proposal(row)).items():
-                self.answers[key].value = value
+            notes = _notes(row, self.ratings[frame] if self.adjudicating else {})
+            self._show(self.vault.frame_path(frame), notes, self.mine.get(frame, proposal(row)))
 
     def save(self) -> None:
         """Keep the form's answers and move on."""
@@ -177,14 +183,7 @@ class Reviewer(widgets.VBox):
     def show_report(self) -> None:
         """Show the frame's page of the PDF, identifiers and all."""
         row = self.rows[self.queue[self.place]]
-        try:
-            self.page.value, self.page.layout.display = (
-                _page_picture(row["source"], row["page"]),
-                "block",
-            )
-            self.message.value = escape(f"Page {row['page']} of {row['source']}")
-        except (OSError, RuntimeError):
-            self.message.value = "The PDF has moved. Run retina extract on it again."
+        self._show_page(row["source"], row["page"])
 
     def update(self) -> None:
         """Apply all answers so far to the dataset."""

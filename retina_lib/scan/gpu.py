@@ -31,22 +31,10 @@ def _step(z: tl.tensor, SOFTPLUS: tl.constexpr) -> tl.tensor:
 # %% ../../nbs/scan/gpu.ipynb #886926b0
 @triton.jit(do_not_specialize=["L", "K", "KX", "E"])
 def _walk(
-    X: tl.tensor,
-    DELTA: tl.tensor,
-    A: tl.tensor,
-    BC: tl.tensor,
-    SKIP: tl.tensor,
-    BIAS: tl.tensor,
-    ORDER: tl.tensor,
-    OUT: tl.tensor,
-    L: int,
-    K: int,
-    KX: int,
-    E: int,
-    N: tl.constexpr,
-    SOFTPLUS: tl.constexpr,
-    STATES: tl.constexpr,
-) -> None:
+    X: tl.tensor, DELTA: tl.tensor, A: tl.tensor, BC: tl.tensor, SKIP: tl.tensor, BIAS: tl.tensor,
+    ORDER: tl.tensor, OUT: tl.tensor,
+    L: int, K: int, KX: int, E: int, N: tl.constexpr, SOFTPLUS: tl.constexpr, STATES: tl.constexpr,
+) -> None:  # fmt: skip
     blocks, chunks = tl.cdiv(E, LANES), tl.cdiv(L, CHUNK)
     program, lane = tl.program_id(0), tl.arange(0, LANES)
     image, k = (program // blocks // K).to(tl.int64), program // blocks % K
@@ -103,30 +91,51 @@ def _columns(tile: tl.tensor) -> tl.tuple:
     second, fourth = tl.split(odd)
     return first, second, third, fourth
 
+# %% ../../nbs/scan/gpu.ipynb #647feacf
+@triton.jit
+def _replay(
+    start: tl.tensor, a: tl.tensor, ps: tl.tuple, xs: tl.tuple, steps: tl.tuple,
+    BC: tl.tensor, j: int, K: int, N: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    hs, bs, cs = (start,), (), ()
+    for t in tl.static_range(CHUNK):
+        bs += (tl.load(BC + ps[t] * (K * 2 * N) + j),)
+        cs += (tl.load(BC + ps[t] * (K * 2 * N) + N + j),)
+        hs += (tl.exp2(steps[t][:, None] * a) * hs[t] + (steps[t] * xs[t])[:, None] * bs[t],)
+    return hs, bs, cs
+
+# %% ../../nbs/scan/gpu.ipynb #7495671e
+@triton.jit
+def _unwind(
+    g: tl.tensor, ga: tl.tensor, gdrives: tl.tuple, gsteps: tl.tuple, a: tl.tensor,
+    xs: tl.tuple, steps: tl.tuple, gys: tl.tuple, hs: tl.tuple, bs: tl.tuple, cs: tl.tuple,
+) -> tl.tuple:  # fmt: skip
+    new_gdrives, new_gsteps, sums = (), (), ()
+    for t in tl.static_range(CHUNK - 1, -1, -1):
+        g += gys[t][:, None] * cs[t]
+        gb, gc = (steps[t] * xs[t])[:, None] * g, gys[t][:, None] * hs[t + 1]
+        sums = _fold(_fold(_fold(_columns(gb) + _columns(gc), 1), 2), 4) + sums
+        new_gdrives = (gdrives[t] + tl.sum(g * bs[t], 1),) + new_gdrives
+        g *= tl.exp2(steps[t][:, None] * a)
+        ga += g * hs[t] * steps[t][:, None]
+        new_gsteps = (gsteps[t] + tl.sum(g * hs[t] * a, 1),) + new_gsteps
+    return g, ga, new_gdrives, new_gsteps, _fold(_fold(sums, 8), 16)
+
+
+@triton.jit
+def _slope(s: tl.tensor) -> tl.tensor:
+    return tl.where(
+        s < 0.03, s * (1 - s * (0.5 - s * (1 / 6 - s * (1 / 24)))), 1 - tl.exp2(-s * LOG2E)
+    )
+
 # %% ../../nbs/scan/gpu.ipynb #e12e4976
 @triton.jit(do_not_specialize=["L", "K", "KX", "E"])
 def _walk_back(
-    X: tl.tensor,
-    DELTA: tl.tensor,
-    A: tl.tensor,
-    BC: tl.tensor,
-    SKIP: tl.tensor,
-    BIAS: tl.tensor,
-    ORDER: tl.tensor,
-    STARTS: tl.tensor,
-    GY: tl.tensor,
-    GX: tl.tensor,
-    GDELTA: tl.tensor,
-    GBC: tl.tensor,
-    CARRY: tl.tensor,
-    GSKIP_BIAS: tl.tensor,
-    L: int,
-    K: int,
-    KX: int,
-    E: int,
-    N: tl.constexpr,
-    SOFTPLUS: tl.constexpr,
-) -> None:
+    X: tl.tensor, DELTA: tl.tensor, A: tl.tensor, BC: tl.tensor, SKIP: tl.tensor, BIAS: tl.tensor,
+    ORDER: tl.tensor, STARTS: tl.tensor, GY: tl.tensor,
+    GX: tl.tensor, GDELTA: tl.tensor, GBC: tl.tensor, CARRY: tl.tensor, GSKIP_BIAS: tl.tensor,
+    L: int, K: int, KX: int, E: int, N: tl.constexpr, SOFTPLUS: tl.constexpr,
+) -> None:  # fmt: skip
     blocks, chunks = tl.cdiv(E, LANES), tl.cdiv(L, CHUNK)
     program, lane = tl.program_id(0), tl.arange(0, LANES)
     image, k = (program // blocks // K).to(tl.int64), program // blocks % K
@@ -158,23 +167,12 @@ def _walk_back(
         for j in range(0, N, TILE):
             a = tl.load(A + (k * E + d[:, None]) * N + j + n) * LOG2E
             g, ga = tl.load(CARRY + j * LANES), tl.load(CARRY + (j + N) * LANES)
-            hs, bs, cs = (tl.load(STARTS + (c * N + j) * LANES),), (), ()
-            for t in tl.static_range(CHUNK):
-                bs += (tl.load(BC + ps[t] * (K * 2 * N) + j),)
-                cs += (tl.load(BC + ps[t] * (K * 2 * N) + N + j),)
-                hs += (
-                    tl.exp2(steps[t][:, None] * a) * hs[t] + (steps[t] * xs[t])[:, None] * bs[t],
-                )
-            new_gdrives, new_gsteps, sums = (), (), ()
-            for t in tl.static_range(CHUNK - 1, -1, -1):
-                g += gys[t][:, None] * cs[t]
-                gb, gc = (steps[t] * xs[t])[:, None] * g, gys[t][:, None] * hs[t + 1]
-                sums = _fold(_fold(_fold(_columns(gb) + _columns(gc), 1), 2), 4) + sums
-                new_gdrives = (gdrives[t] + tl.sum(g * bs[t], 1),) + new_gdrives
-                g *= tl.exp2(steps[t][:, None] * a)
-                ga += g * hs[t] * steps[t][:, None]
-                new_gsteps = (gsteps[t] + tl.sum(g * hs[t] * a, 1),) + new_gsteps
-            gdrives, gsteps, sums = new_gdrives, new_gsteps, _fold(_fold(sums, 8), 16)
+            hs, bs, cs = _replay(
+                tl.load(STARTS + (c * N + j) * LANES), a, ps, xs, steps, BC, j, K, N
+            )
+            g, ga, gdrives, gsteps, sums = _unwind(
+                g, ga, gdrives, gsteps, a, xs, steps, gys, hs, bs, cs
+            )
             tl.store(CARRY + j * LANES, g)
             tl.store(CARRY + (j + N) * LANES, ga)
             for i in tl.static_range(CHUNK // 4):  # each thread holds one sum of four steps' 32
@@ -184,13 +182,8 @@ def _walk_back(
 
         for t in tl.static_range(CHUNK):
             gdelta = gsteps[t] * LN2 + gdrives[t] * xs[t]
-            if SOFTPLUS:  # its slope is 1 - exp(-step)
-                s = steps[t]
-                gdelta *= tl.where(
-                    s < 0.03,
-                    s * (1 - s * (0.5 - s * (1 / 6 - s * (1 / 24)))),
-                    1 - tl.exp2(-s * LOG2E),
-                )
+            if SOFTPLUS:
+                gdelta *= _slope(steps[t])
             gskip, gbias = gskip + gys[t] * xs[t], gbias + gdelta
             inside = real & (c * CHUNK + t < L)
             tl.store(GX + row + ps[t] * (K * E), gdrives[t] * steps[t] + gys[t] * skip, mask=inside)
@@ -208,23 +201,9 @@ def forward(inputs: list[Tensor], order: Tensor, softplus: bool, _: Tensor) -> T
     batch, L, K, E = delta.shape
     y = x.new_empty(delta.shape)
     with torch.cuda.device_of(x):
-        _walk[(batch * K * triton.cdiv(E, LANES.value),)](
-            x,
-            delta,
-            A,
-            bc.float(),
-            skip,
-            bias,
-            order,
-            y,
-            L,
-            K,
-            x.shape[2],
-            E,
-            A.shape[2],
-            softplus,
-            False,
-            num_warps=1,
+        grid, sizes = (batch * K * triton.cdiv(E, LANES.value),), (L, K, x.shape[2], E, A.shape[2])
+        _walk[grid](
+            x, delta, A, bc.float(), skip, bias, order, y, *sizes, softplus, False, num_warps=1
         )
     return y.sum_to_size(x.shape)
 
