@@ -8,12 +8,12 @@ __all__ = ['Sheet', 'resamplings', 'class_probabilities', 'score', 'task_means',
 # %% ../../nbs/metrics/scoring.ipynb #da8840ec
 import zlib
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 
 import numpy as np
 
 from ..data.dataset import Dataset
-from ..data.tasks import UNKNOWN, Task, decide, output_slices
+from ..data.tasks import UNKNOWN, Task, Thresholds, decide, output_slices
 from .calibration import confidence_scores
 from .classification import decision_scores, defined_mean, macro_auc
 
@@ -61,7 +61,7 @@ def score(
     probabilities: np.ndarray,
     replicates: int = 0,
     metrics: Collection[str] | None = None,
-    thresholds: Mapping[str, float] | None = None,
+    thresholds: Thresholds | None = None,
 ) -> Sheet:
     """The score sheet of `probabilities` (images, outputs), for all metrics or the named ones."""
     decisions, blocks = decide(probabilities, data.tasks, thresholds), defaultdict(list)
