@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['Reviewer']
 
-# %% ../../nbs/intake/reviewer.ipynb #ab0e304b
-from collections.abc import Callable
+# %% ../../nbs/intake/reviewer.ipynb #518f016d
+from collections.abc import Callable, Mapping
 from html import escape
 from io import BytesIO
 from pathlib import Path
@@ -44,7 +44,7 @@ def _queue(rows: dict[str, dict], ratings: dict, share: float, adjudicating: boo
     return list(dict.fromkeys(sample(list(rows.values()), share) + rated))
 
 # %% ../../nbs/intake/reviewer.ipynb #eeb4d577
-def _notes(row: dict, answers: dict[str, dict]) -> str:
+def _notes(row: dict, answers: Mapping[str, Mapping]) -> str:
     notes = [
         row["frame"],
         f"In doubt: {row['doubt']}." if row["doubt"] else "Sampled.",
@@ -106,7 +106,7 @@ class _Form(widgets.VBox):
         tools = widgets.HBox([button["Update the dataset"], button["Agreement"]])
         super().__init__([top, self.form, tools, self.message, self.page])
 
-    def _show(self, picture: Path, notes: str, answers: dict[str, Any]) -> None:
+    def _show(self, picture: Path, notes: str, answers: Mapping[str, Any]) -> None:
         self.picture.value, self.about.value = picture.read_bytes(), notes
         for key, value in answers.items():
             self.answers[key].value = value
