@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # bash run.sh          set up, then run the demo
 # bash run.sh test     set up, then run every check
+# bash run.sh book     set up, then build the book in _docs (needs Quarto)
 # bash run.sh ARGS     set up, then run `retina ARGS`
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
@@ -26,5 +27,6 @@ case ${1-} in
 "") exec retina demo ;;
 --data | --out | --device) exec retina demo "$@" ;;
 test) exec bash "$root/tests/run_all.sh" ;;
+book) exec python "$root/book/build.py" ;;
 *) exec retina "$@" ;;
 esac
