@@ -55,7 +55,7 @@ def time_config(
             devices.as_images(pixels),
             torch.compile(method.eval()) if compiled else method.eval(),
         )
-        with torch.no_grad(), devices.autocast(device, config.mixed_precision):
+        with torch.no_grad(), devices.computing(device, config.mixed_precision):
             return times | {
                 "inference ms": milliseconds(lambda: network(images), device, 3, 2 if gpu else 1)
             }

@@ -21,9 +21,10 @@ from ..data.tasks import Task, output_names, output_slices
 from ..errors import InputError, require_known
 from ..methods.base import Method
 from ..methods.classifier import OneTask
+from ..methods.default import Default
 from ..models.clear import ClearMamba
 from ..models.plugins import PLUGINS
-from ..training.devices import as_images, to_device
+from ..training.devices import as_images, pictures_per_batch, to_device
 
 # %% ../../nbs/explain/probe.ipynb #e52a01e3
 def targets(tasks: Sequence[Task]) -> list[str]:
@@ -47,6 +48,8 @@ def _score(method: Any, images: Tensor, target: str) -> Tensor:
 # %% ../../nbs/explain/probe.ipynb #25995717
 def _site(method: Any) -> tuple[Any, str, bool]:
     """The module and the function of it that returns the map, and whether its channels are last."""
+    if isinstance(method, Default):
+        return method, "encode", False
     if hasattr(method, "backbone") and (hasattr(method, "logits") or hasattr(method, "read")):
         return method.backbone, "forward", False
     if not isinstance(method, OneTask):
@@ -144,7 +147,7 @@ class Probe:
 # %% ../../nbs/explain/probe.ipynb #79fce7d7
 def batch_size(method: Method) -> int:
     """How many pictures to probe at once."""
-    return min(max(2**19 // method.image_size**2, 1), 128)
+    return pictures_per_batch(method.image_size, torch.device("cpu"))  # gradients need room
 
 
 def _batches(method: Method, pixels: np.ndarray) -> Iterator[Probe]:

@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['Group', 'Method']
 
-# %% ../../nbs/methods/base.ipynb #efca6fcf
-from collections.abc import Hashable, Mapping, Sequence
+# %% ../../nbs/methods/base.ipynb #21cbdc44
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar
 
@@ -42,6 +42,7 @@ class Method(nn.Module):
     Options: ClassVar[type]
     by_exam = False  # a sample is an exam, and the option `frames` is a clip's length
     ordered = False  # the order of an exam's frames matters
+    encodes = False  # `encode` never changes, and its features may stand in for the images
 
     def __init__(
         self, tasks: Sequence[Task], options: Any, image_size: int, fetch: bool = True
@@ -63,6 +64,9 @@ class Method(nn.Module):
     def see_labels(self, targets: Tensor) -> None:
         """Hear all the training targets, once, before the first step or a restored checkpoint."""
 
+    def see_inputs(self, batches: Iterable[Tensor]) -> None:
+        """Then hear a random sample of the training inputs, which is read only if iterated."""
+
     def begin_step(self, progress: float) -> Hashable:
         """Hear what fraction of training is done, and name the phase that the method is now in.
 
@@ -79,6 +83,14 @@ class Method(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         """Probabilities (batch, outputs), in at least float32."""
+        raise NotImplementedError
+
+    def encode(self, images: Tensor) -> Tensor:
+        """If `encodes`: features (batch, positions, width)."""
+        raise NotImplementedError
+
+    def distance(self, inputs: Tensor) -> Tensor:
+        """If `encodes`: how far each picture is from the training pictures."""
         raise NotImplementedError
 
     def frame_features(self, images: Tensor) -> Tensor:

@@ -18,6 +18,7 @@ METHODS = {
     "classifier": "classifier.Classifier",
     "clear": "clear.Clear",
     "constant": "constant.Constant",
+    "default": "default.Default",
     "exam-fusion": "exam_fusion.ExamFusion",
     "exam-scan": "exam_scan.ExamScan",
     "hst": "hst.HST",

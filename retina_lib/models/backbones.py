@@ -229,6 +229,17 @@ class Backbone(nn.Module):
             x = _perturb(self.network, x, after[name]) if name in after else x
         return _to_map(self.network, x)
 
+    def stage_maps(self, images: Tensor) -> list[Tensor]:
+        """The map at each site, before any final norm."""
+        maps: list[Tensor] = []
+
+        def note(own: Tensor) -> Tensor:
+            maps.append(own)
+            return own
+
+        self.finish(self.start(images), [note] * len(self.sites))
+        return maps
+
     def forward(self, images: Tensor) -> Tensor:
         """The last map (batch, width, height, breadth), after the network's final norm if any."""
         return self.finish(self.start(images))

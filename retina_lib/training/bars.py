@@ -12,14 +12,14 @@ from typing import Any
 from tqdm import auto, std
 
 # %% ../../nbs/training/bars.ipynb #05614bc0
-def progress_bar(label: str | None, done: int, total: int) -> Any:
+def progress_bar(label: str | None, done: int, total: int, unit: str = "step") -> Any:
     """A tqdm bar that disappears when it closes. Without a label it is never shown."""
     relayed = bool(os.environ.get("RETINA_TEXT_BARS"))
     return (std if relayed else auto).tqdm(
         desc=label,
         initial=done,
         total=total,
-        unit="step",
+        unit=unit,
         leave=False,
         mininterval=1,
         disable=True if label is None else False if relayed else None,

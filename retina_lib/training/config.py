@@ -45,6 +45,7 @@ class RunConfig(Checked):
     validations: int = bounded(10, 1)  # evenly spaced, the last at the end
     select: str = "OA"  # the validation score that picks the checkpoint, or "last"
     select_from: float = bounded(0.0, 0, 1)  # only checkpoints after this fraction compete
+    calibrate: bool = False  # fit calibration and cuts on validation data after training
     mixed_precision: bool = True  # bfloat16, on GPUs that have it
 
     def __post_init__(self) -> None:

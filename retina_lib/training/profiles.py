@@ -18,8 +18,12 @@ from .sampler import epoch_steps
 
 # %% ../../nbs/training/profiles.ipynb #2c9fcaeb
 # The method that has all of a paper's options.
-_FULLEST = {"clear": "clear", "psscreen": "psscreen-v2"}
-_VARIANTS = {"clear": ("angiography", "oct", "progression"), "psscreen": ("dinov2", "chest")}
+_FULLEST = {"clear": "clear", "psscreen": "psscreen-v2", "default": "default"}
+_VARIANTS = {
+    "clear": ("angiography", "oct", "progression"),
+    "psscreen": ("dinov2", "chest"),
+    "default": (),
+}
 _FOR_GRIDS = ("sizes", "networks", "stand_in")
 
 

@@ -12,11 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
-from ..data.augment import augment
 from ..methods.base import Group, Method
 from .compiling import compile_objectives
 from .config import RunConfig
-from .devices import as_images, autocast, processes
+from .devices import as_inputs, computing, processes
 
 # %% ../../nbs/training/step.ipynb #6b5c54b4
 def _optimiser(group: Group, config: RunConfig, device: torch.device) -> torch.optim.Optimizer:
@@ -100,10 +99,8 @@ class Stepper:
         )
 
     def _step(self, pixels: Tensor, targets: Tensor) -> dict[str, Tensor]:
-        images = augment(as_images(pixels), self.config.augmentation, self.config.image_size)
-        if images.ndim == 4:
-            images = images.contiguous(memory_format=torch.channels_last)
-        with autocast(self.device, self.config.mixed_precision):
+        images = as_inputs(pixels, self.config.image_size, self.config.augmentation)
+        with computing(self.device, self.config.mixed_precision):
             values = self.objectives(images, targets)
         for remaining, (name, group) in enumerate(self.groups.items(), 1 - len(self.groups)):
             values[name].backward(inputs=group.parameters, retain_graph=remaining < 0)

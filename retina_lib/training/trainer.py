@@ -7,7 +7,7 @@ __all__ = ['CHECKPOINT_FORMAT', 'predict_dataset', 'Diverged', 'Progress', 'buil
 
 # %% ../../nbs/training/trainer.ipynb #4301b1a6
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,8 @@ from .bars import progress_bar
 from .compiling import repays
 from .config import RunConfig
 from retina_lib.training.devices import (
+    Ask,
+    as_inputs,
     infer,
     infer_exams,
     pick_device,
@@ -36,16 +38,17 @@ from retina_lib.training.devices import (
     processes,
     to_device,
 )
+from .features import encoded
 from .sampler import draw_batches
 from .step import Stepper
 from .tuning import steady
 
 # %% ../../nbs/training/trainer.ipynb #1c367422
 def predict_dataset(
-    method: Method, data: Dataset, device: torch.device, mixed: bool = False
+    method: Method, data: Dataset, device: torch.device, mixed: bool = False, ask: Ask | None = None
 ) -> np.ndarray:
-    """Probabilities (rows, outputs) for every image or exam of `data`."""
-    rank, world = processes()
+    """Probabilities (rows, outputs) for every image or exam, or for images what `ask` gives."""
+    (rank, world), data = processes(), encoded(method, data, device)
     size = pictures_per_batch(max(method.image_size, data.pixels.shape[1]), device)
     rows = np.array_split(np.arange(len(data)), world)[rank]
     if isinstance(data, Exams):
@@ -55,7 +58,7 @@ def predict_dataset(
         parts = [answer[None] for _, answer in infer_exams(method, frames, device, mixed)]
     else:
         parts = [
-            infer(method, data.images(rows[i : i + size]), device, mixed)
+            infer(method, data.images(rows[i : i + size]), device, mixed, ask)
             for i in range(0, len(rows), size)
         ]
     shares: list[Any] = [[part.cpu().numpy() for part in parts]] * world
@@ -191,6 +194,13 @@ def _reader(
     return lambda rows, entropy: train.clips(rows, length, np.random.default_rng(entropy))
 
 
+def _sample(train: Dataset, size: int, device: torch.device, seed: int) -> Iterator[Tensor]:
+    """Up to 1,024 random training inputs, a few at a time."""
+    rows = np.random.default_rng(seed).permutation(len(train))[:1024]
+    for start in range(0, len(rows), 8):
+        yield as_inputs(to_device(train.images(rows[start : start + 8]), device), size)
+
+
 def _share(tensors: list[Tensor]) -> None:
     """Give every process the first one's values, such as BatchNorm's running averages."""
     for tensor in tensors if processes()[1] > 1 else []:
@@ -225,6 +235,8 @@ def fit(
     targets = to_targets(train.labels, train.tasks)
     method = place(build_method(config, data, seed), where)
     method.see_labels(to_device(targets, where))
+    train = encoded(method, train, where) if config.augmentation == "none" else train
+    method.eval().see_inputs(_sample(train, config.image_size, where, seed))
     stepper = Stepper(method, config, where, compiled=repays(config, where, sharers))
     progress, pixels = _restore(checkpoint, stepper), _reader(train, method)
     validations = {

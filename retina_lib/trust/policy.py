@@ -38,6 +38,7 @@ class Policy:
     scalings: dict[str, Scaling] = field(default_factory=dict)
     floors: dict[str, list[float]] = field(default_factory=dict)
     doubt: float = 0.1
+    distance_limit: float | None = None  # past it a picture is unfamiliar
 
     @property
     def limits(self) -> dict[str, float | list[float]]:
@@ -86,6 +87,8 @@ def check_policy(policy: Policy, tasks: Sequence[Task]) -> None:
     sizes = {task.name: len(task.classes) for task in tasks}
     if not 0 <= policy.doubt <= 1:
         raise InputError(f"doubt must be from 0 to 1, not {policy.doubt}.")
+    if policy.distance_limit is not None and not policy.distance_limit >= 0:
+        raise InputError(f"distance_limit must be null or at least 0, not {policy.distance_limit}.")
     for name, threshold in policy.thresholds.items():
         require_known(name, [task.name for task in tasks if task.kind == "binary"], "binary task")
         if not 0 <= threshold <= 1:

@@ -36,8 +36,12 @@ def leakage_notice(provenance: Mapping[str, Any]) -> list[str]:
 # %% ../../nbs/workflows/card.ipynb #75560159
 _LIMITS = (
     "Research software, not a medical device. Expect lower scores on other cameras, clinics and "
-    "populations: measure them with `retina evaluate`. The model answers for any picture, "
-    "even one that is not of an eye."
+    "populations: measure them with `retina evaluate`. "
+    "The promises below hold only for patients like the validation ones."
+)
+_UNGUARDED = "The model answers for any picture, even one that is not of an eye."
+_GUARDED = (
+    "`retina predict` gives no diagnosis for a picture that is far from the training pictures."
 )
 _SECTIONS = {
     "labels": (
@@ -48,7 +52,7 @@ _SECTIONS = {
     "audit": ("Audit", "What the audit found before training."),
     "validation": (
         "Validation",
-        "These images chose the checkpoint and the thresholds, so their scores are optimistic.",
+        "The model was fitted to these images too, so their scores are optimistic.",
     ),
 }
 
@@ -62,7 +66,11 @@ def model_card(description: Mapping[str, Any], by_exam: bool = False, ordered: b
         *(f"**{text}**" for text in leakage_notice(facts)),
         _LIMITS,
     ]
-    parts += ["## Tasks", _verbatim(map(describe_task, description["tasks"]))]
+    parts += [
+        _UNGUARDED if description["distance_limit"] is None else _GUARDED,
+        "## Tasks",
+        _verbatim(map(describe_task, description["tasks"])),
+    ]
     if description["thresholds"]:
         parts += [
             "A binary task is positive above its threshold.",

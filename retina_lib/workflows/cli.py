@@ -16,7 +16,7 @@ from typing import Any
 
 from ..errors import InputError
 from ..settings import PROFILES, default_path
-from .commands import _given, _shared, own_data_commands
+from .commands import own_data_commands
 from .extract import extract_command
 
 # %% ../../nbs/workflows/cli.ipynb #ec530fca
@@ -170,46 +170,6 @@ def _study_commands(commands: Any) -> None:
         help="scan, steps, shapes, feeding or commands (default: all)",
     )
 
-# %% ../../nbs/workflows/cli.ipynb #2c7c9c43
-def _explain(args: Namespace) -> None:
-    """Draw a model's heatmaps, test a concept, or plot its features."""
-    from retina_lib.workflows.explain import explain
-
-    print(explain(**_given(args)))
-
-
-def _explain_command(commands: Any) -> None:
-    parser = _shared(
-        _command(commands, "explain", _explain), "model", "DIR", "for KIND.csv and the pictures"
-    )
-    parser.add_argument(
-        "paths", nargs="+", metavar="PATH", help="image files, or folders to search"
-    )
-    parser.add_argument(
-        "--kind", choices=["gradcam", "tcav", "tsne"], default="gradcam", help="(default: gradcam)"
-    )
-    parser.add_argument(
-        "--target", metavar="NAME", help="a task or one class of it, such as amd or dr_grade_2"
-    )
-    parser.add_argument(
-        "--concept",
-        dest="concepts",
-        nargs="+",
-        action="extend",
-        default=[],
-        metavar="DIR",
-        help="tcav: a folder of examples for each concept",
-    )
-    parser.add_argument("--against", metavar="DIR", help="tcav: like pictures without the concepts")
-    parser.add_argument(
-        "--labels",
-        metavar="DATA",
-        help="tsne: a label table or class folders, to colour and score by",
-    )
-    parser.add_argument(
-        "--seed", type=int, default=0, metavar="S", help="for tcav and tsne (default: 0)"
-    )
-
 # %% ../../nbs/workflows/cli.ipynb #504e0162
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status."""
@@ -220,7 +180,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     _study_commands(commands)
     own_data_commands(partial(_command, commands))
-    _explain_command(commands)
     extract_command(partial(_command, commands))
     args = parser.parse_args(arguments)
     with warnings.catch_warnings():

@@ -28,7 +28,7 @@ from .holdout import read_record, seen_in
 from .model import SPLIT, Model, load_model
 from .outputs import require_free
 from .plots import drawable, plot_task
-from .predict import prediction_table
+from .predict import UNFAMILIAR, prediction_table
 from .scores import MEAN, score_rows
 
 # %% ../../nbs/workflows/evaluate.ipynb #5a11ba6b
@@ -90,7 +90,7 @@ def _task_sections(
 ) -> dict[str, list[Block]]:
     sections: dict[str, list[Block]] = {}
     decisions, sources = (
-        decide(probabilities, model.tasks, model.thresholds),
+        decide(probabilities, model.tasks, model.policy.limits),
         ", ".join(data.table["source"].unique()),
     )
     unit = "exams" if model.by_exam else "images"
@@ -137,6 +137,32 @@ def _names(data: Dataset) -> pd.DataFrame:
     if isinstance(data, Exams):
         return data.table[KEYS].assign(frames=list(map(len, data.sequences())))
     return data.table[["image"]]
+
+# %% ../../nbs/workflows/evaluate.ipynb #b90e1a66
+def _answers(model: Model, data: Dataset) -> tuple[np.ndarray, pd.DataFrame]:
+    """The probabilities and the prediction table."""
+    found = predict_dataset(model, data, model.device, ask=model.survey)
+    probabilities, unfamiliar = (found, None) if model.by_exam else (found[:, :-1], found[:, -1])
+    return probabilities, prediction_table(
+        model, _names(data), ["ok"] * len(data), probabilities, unfamiliar, keep_unfamiliar=True
+    )
+
+
+def _referrals(
+    model: Model, data: Dataset, probabilities: np.ndarray, refer: pd.Series
+) -> list[str]:
+    referred, strange = (refer != "").to_numpy(), refer.str.startswith(UNFAMILIAR).sum()
+    wrong = (
+        (decide(probabilities, model.tasks, model.policy.limits) != data.labels)
+        & (data.labels != UNKNOWN)
+    ).any(1)
+    note = (
+        f"`predict` would refer {referred.sum():,} of these {len(data):,}, which hold "
+        f"{(wrong & referred).sum():,} of the {wrong.sum():,} with a wrong answer."
+    )
+    return [note] + [
+        f"It would give {strange:,} no diagnosis, as unfamiliar. They are scored here."
+    ] * bool(strange)
 
 
 def summary(scores: pd.DataFrame) -> pd.DataFrame:
@@ -197,8 +223,9 @@ def evaluate(
     if loaded.by_exam:
         dataset = as_exams(dataset)
         notes.append(f"They make {len(dataset):,} exams, and every score counts exams.")
-    probabilities = predict_dataset(loaded, dataset, loaded.device)
-    scores = score_rows(dataset, probabilities, loaded.thresholds)
+    probabilities, answers = _answers(loaded, dataset)
+    notes += _referrals(loaded, dataset, probabilities, answers.iloc[:, -1])
+    scores = score_rows(dataset, probabilities, loaded.policy.limits)
     main = summary(scores).rename(columns={"images": "exams"} if loaded.by_exam else {})
     sections: dict[str, list[Block]] = {"Summary": [*notes, main, _GUIDE]}
     write_report(
@@ -206,7 +233,6 @@ def evaluate(
         f"Evaluation of {Path(model).absolute().name}",
         sections | _task_sections(loaded, dataset, probabilities, scores),
     )
-    answers = prediction_table(loaded, _names(dataset), ["ok"] * len(dataset), probabilities)
     truth = dataset.table.reindex(columns=[task.name for task in loaded.tasks]).add_prefix("true_")
     write_csv(pd.concat([answers, truth.reset_index(drop=True)], axis=1), files[1])
     write_csv(scores, files[0])

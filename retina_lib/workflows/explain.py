@@ -263,7 +263,7 @@ def _tsne(
         decided = (
             np.zeros(len(pixels))
             if labels
-            else decide(model.probabilities(pixels), model.tasks, model.thresholds)[
+            else decide(model.probabilities(pixels), model.tasks, model.policy.limits)[
                 :, names.index(target)
             ]
         )

@@ -12,7 +12,7 @@ import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, get_args
@@ -27,17 +27,19 @@ from torch import Tensor, nn
 from ..data.inference import Kind
 from ..data.prepare import PREPARATION_REVISION, Preparation
 from ..data.sheets import write_csv
-from ..data.tasks import Task, output_slices
+from ..data.tasks import Task
 from ..errors import InputError, require_known
 from ..files import atomic
 from ..methods.base import Method
 from ..methods.registry import method_class
 from ..training.devices import infer, infer_exams, pick_device, place
+from ..trust.calibration import Scaling
+from ..trust.policy import Policy, check_policy
 from .card import model_card
 from .outputs import require_free
 
 # %% ../../nbs/workflows/model.ipynb #d4788618
-MODEL_FORMAT = 1
+MODEL_FORMAT = 2
 FILES = DESCRIPTION, WEIGHTS, CARD, SPLIT = (
     "model.json",
     "weights.safetensors",
@@ -47,20 +49,25 @@ FILES = DESCRIPTION, WEIGHTS, CARD, SPLIT = (
 
 
 class Model(Method):
-    """A trained `method`, how its pictures are prepared, and its binary tasks' thresholds."""
+    """A trained `method`, how its pictures are prepared, and the policy that it decides by."""
 
     def __init__(
         self,
         method: Method,
         crop: bool,
-        thresholds: Mapping[str, float] | None = None,
+        policy: Policy | None = None,
         provenance: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__(method.tasks, method.options, method.image_size)
         self.method, self.preparation = method, Preparation(method.image_size, crop)
-        self.thresholds, self.provenance = dict(thresholds or {}), dict(provenance or {})
+        self.policy, self.provenance = policy or Policy(), dict(provenance or {})
         self.by_exam, self.ordered = method.by_exam, method.ordered
         self.eval()
+
+    @property
+    def thresholds(self) -> dict[str, float]:
+        """The binary tasks' thresholds."""
+        return self.policy.thresholds
 
     @property
     def device(self) -> torch.device:
@@ -69,9 +76,17 @@ class Model(Method):
 
     def forward(self, images: Tensor) -> Tensor:
         """Probabilities (batch, outputs) of prepared images (batch, 3, size, size) in [0, 1]."""
-        outputs = self.method(images).clamp(min=1e-30)
-        parts = [outputs[:, span] for span in output_slices(self.tasks)]
-        return torch.cat([p if p.shape[1] == 1 else p / p.sum(1, keepdim=True) for p in parts], 1)
+        return self.policy.calibrated(self.method(images), self.tasks)
+
+    def survey(self, images: Tensor) -> Tensor:
+        """The probabilities and a last column, from one pass: 1 if the picture is unfamiliar."""
+        if self.policy.distance_limit is None:
+            return nn.functional.pad(self(images), (0, 1))
+        features = self.method.encode(images)
+        return torch.cat(
+            [self(features), self.method.distance(features)[:, None] > self.policy.distance_limit],
+            1,
+        )
 
     def probabilities(self, pixels: np.ndarray) -> np.ndarray:
         """The same for prepared uint8 pictures (batch, size, size, 3)."""
@@ -82,8 +97,8 @@ class Model(Method):
         return self.method.frame_features(images)
 
     def fuse(self, features: Tensor) -> Tensor:
-        """An exam method's probabilities, which sum to one already."""
-        return self.method.fuse(features)
+        """An exam method's probabilities."""
+        return self.policy.calibrated(self.method.fuse(features), self.tasks)
 
     def exam_probabilities(self, frames: Iterable[np.ndarray]) -> np.ndarray:
         """Probabilities (outputs,) of one exam, from its prepared uint8 frames in time order."""
@@ -108,7 +123,7 @@ class Model(Method):
             },
             "tasks": [asdict(task) for task in self.tasks],
             "preprocessing": asdict(self.preparation) | {"revision": PREPARATION_REVISION},
-            "thresholds": self.thresholds,
+            **asdict(self.policy),
             "provenance": self.provenance,
         }
 
@@ -228,9 +243,9 @@ def _task(name: str, kind: Kind, classes: list[str]) -> Task:
 
 def _read(folder: Path) -> Model:
     saved = json.loads((folder / DESCRIPTION).read_bytes())
-    if saved["format"] != MODEL_FORMAT:
+    if saved["format"] not in (1, MODEL_FORMAT):
         raise InputError(
-            f"It has format {saved['format']}, and this release reads {MODEL_FORMAT}. "
+            f"It has format {saved['format']}, and this release reads 1 and {MODEL_FORMAT}. "
             "Upgrade retina_lib."
         )
     tasks, method, steps = (
@@ -239,10 +254,10 @@ def _read(folder: Path) -> Model:
         saved["preprocessing"],
     )
     preparation = Preparation(steps["size"], bool(steps["crop"]))
-    for name, threshold in saved["thresholds"].items():
-        require_known(name, [task.name for task in tasks if task.kind == "binary"], "binary task")
-        if not 0 <= threshold <= 1:
-            raise InputError(f"The threshold of {name} must be from 0 to 1, not {threshold}.")
+    keys = ["thresholds"] if saved["format"] == 1 else [each.name for each in fields(Policy)]
+    policy = Policy(**{key: saved[key] for key in keys})
+    policy.scalings = {name: Scaling(*numbers) for name, numbers in policy.scalings.items()}
+    check_policy(policy, tasks)
     if steps["revision"] != PREPARATION_REVISION:
         warnings.warn(
             f"{folder} was trained by a release that prepared pictures slightly differently. "
@@ -252,7 +267,9 @@ def _read(folder: Path) -> Model:
     restored = restore(
         method["name"], method["options"], tasks, preparation.size, load_file(folder / WEIGHTS)
     )
-    return Model(restored, preparation.crop, saved["thresholds"], saved["provenance"])
+    if policy.distance_limit is not None and not restored.encodes:
+        raise InputError("Its method measures no distance, so distance_limit must be null.")
+    return Model(restored, preparation.crop, policy, saved["provenance"])
 
 
 def load_model(folder: str | Path, device: str = "cpu") -> Model:

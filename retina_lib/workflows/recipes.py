@@ -30,7 +30,8 @@ from .model import require_inert
 class Recipe:
     """A paper's settings for a method, with `changes` to them.
 
-    Under a profile in `step_limits`, training lasts `epochs`, but within those limits.
+    Under a profile in `step_limits`, training lasts `epochs`, or else the profile's, but within
+    those limits.
     """
 
     paper: str
@@ -40,17 +41,20 @@ class Recipe:
     step_limits: Mapping[str, tuple[int, int]] = field(default_factory=dict)
 
 
-_DEFAULT = Recipe(
+_RESNET = Recipe(
     "psscreen",
     "multiheads",
-    {"sampler": "shuffle", "select": "AUC"},
+    {"sampler": "shuffle", "select": "AUC", "calibrate": True},
     epochs=10,
     step_limits={"small": (200, 600), "open": (500, 15_000)},
 )
 _SCREENING = ["psscreen-v2", "psscreen-v1", "multiheads", "sst", "sarb", "hst", "boostlu", "caldnr"]
 RECIPES = {
-    "default": _DEFAULT,
-    **{name: replace(_DEFAULT, method=name) for name in ["exam-fusion", "exam-scan"]},
+    "default": Recipe(
+        "default", "default", step_limits=dict.fromkeys(["small", "open", "paper"], (300, 15_000))
+    ),
+    "resnet": _RESNET,
+    **{name: replace(_RESNET, method=name) for name in ["exam-fusion", "exam-scan"]},
     **{name: Recipe("psscreen", name) for name in _SCREENING},
     "clear": Recipe("clear", "clear"),
     "medmamba": Recipe("clear", "classifier"),
@@ -76,6 +80,12 @@ def _changed(config: RunConfig, changes: Mapping[str, Any]) -> RunConfig:
 def configure(name: str, profile: str, data: Dataset, changes: Mapping[str, Any]) -> RunConfig:
     """A recipe's configuration for the labelled training rows of `data`."""
     require_known(name, RECIPES, "recipe")
+    name = (
+        "resnet"
+        if name == "default"
+        and False in (changes.get("pretrained"), changes.get("option.pretrained"))
+        else name
+    )
     recipe, data = RECIPES[name], data.where((data.labels != UNKNOWN).any(1)).split("train")
     if not len(data):
         raise InputError("No training image has a label. Label some, or remove the split column.")
@@ -92,7 +102,7 @@ def configure(name: str, profile: str, data: Dataset, changes: Mapping[str, Any]
         )
         config = replace(config, batch_size=min(size, max(len(data), 2)))
     if epochs is None and profile in recipe.step_limits:
-        epochs, limits = recipe.epochs, recipe.step_limits[profile]
+        epochs, limits = recipe.epochs or given["epochs"], recipe.step_limits[profile]
     elif epochs is None and "steps" not in given:
         epochs = given["epochs"]
     if epochs is None or "steps" in changes:

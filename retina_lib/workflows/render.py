@@ -94,7 +94,7 @@ def _watched(study: Study) -> Iterator[set[str]]:
     with (
         patch.object(Record, "load", noting_load),
         patch.object(RunStore, "find_derived", noting_derived),
-        patch.object(Study, "benchmark", lambda _: benchmark()),
+        patch.object(Study, "benchmark", lambda _, size=None: benchmark(size)),
     ):
         yield used
 

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['SIZES', 'LARGER', 'METHODS', 'TRIO', 'named_network', 'mamba_rows', 'stem_width', 'baseline_rows', 'resnet_rows',
-           'medmamba_and_clear', 'on_each', 'method_rows', 'v2_rows', 'screening_rows']
+           'medmamba_and_clear', 'on_each', 'method_rows', 'v2_rows', 'screening_rows', 'default_row']
 
 # %% ../../nbs/workflows/rows.ipynb #1c987d00
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -20,6 +20,7 @@ from ..models.plugins import PLUGINS
 from ..models.zoo import NETWORKS
 from ..training.config import RunConfig
 from ..training.profiles import constant_config, profile_settings
+from .recipes import configure
 from .study import Row, Study, Training
 
 # %% ../../nbs/workflows/rows.ipynb #69e6bd40
@@ -154,3 +155,13 @@ def screening_rows(study: Study, benchmark: Benchmark, paper: str = "psscreen") 
         "MultiNets": [(_own_share(heads, own, data), own) for own in singles],
         **method_rows(study, data, METHODS, paper),
     }
+
+# %% ../../nbs/workflows/rows.ipynb #c90eeef1
+def default_row(study: Study, smaller: bool = False) -> Training:
+    """The default recipe on the benchmark. `smaller` is two thirds of its image size."""
+    size = profile_settings("default", study.profile)["image_size"] * (2 if smaller else 3) // 3
+    data, changes = (
+        study.benchmark(max(size, 32)).partial(),
+        {"epochs": study.epochs} if study.epochs else {},
+    )
+    return configure("default", study.profile, data, changes | {"image_size": size}), data

@@ -5,15 +5,15 @@
 # %% auto #0
 __all__ = ['ALL', 'MEAN', 'score_rows']
 
-# %% ../../nbs/workflows/scores.ipynb #cef539a4
-from collections.abc import Iterator, Mapping
+# %% ../../nbs/workflows/scores.ipynb #e63bb0c6
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
 from ..data.dataset import Dataset
-from ..data.tasks import UNKNOWN, decide
+from ..data.tasks import UNKNOWN, Thresholds, decide
 from ..metrics.classification import ratio, tally
 from ..metrics.scoring import mean_score, resamplings, score
 
@@ -44,7 +44,7 @@ def _estimate(values: np.ndarray, patients: int) -> dict[str, float]:
 
 # %% ../../nbs/workflows/scores.ipynb #7e49e44d
 def _source_rows(
-    data: Dataset, probabilities: np.ndarray, thresholds: Mapping[str, float], replicates: int
+    data: Dataset, probabilities: np.ndarray, thresholds: Thresholds, replicates: int
 ) -> Iterator[dict]:
     source, known = data.table["source"].iloc[0], data.labels != UNKNOWN
     sheet, decisions = (
@@ -92,10 +92,7 @@ def _source_rows(
 
 
 def score_rows(
-    data: Dataset,
-    probabilities: np.ndarray,
-    thresholds: Mapping[str, float],
-    replicates: int = 1000,
+    data: Dataset, probabilities: np.ndarray, thresholds: Thresholds, replicates: int = 1000
 ) -> pd.DataFrame:
     """A row per source, task and metric. Several sources are first scored together, as "(all)"."""
     sources = data.table["source"].to_numpy()

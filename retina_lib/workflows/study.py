@@ -123,10 +123,12 @@ class Study(Checked):
         """Which sites the profile's partly labelled benchmark has."""
         return {"small": OPEN, "open": OPEN, "paper": PAPER}.get(self.profile, PHANTOMS)
 
-    def benchmark(self) -> Benchmark:
-        """The profile's partly labelled benchmark."""
+    def benchmark(self, size: int | None = None) -> Benchmark:
+        """The profile's partly labelled benchmark, at PSScreen's image size or another."""
         return load_benchmark(
-            self.protocol, self.root, profile_settings("psscreen", self.profile)["image_size"]
+            self.protocol,
+            self.root,
+            size or profile_settings("psscreen", self.profile)["image_size"],
         )
 
     def config(self, paper: str, method: str, data: Dataset) -> RunConfig:
@@ -197,11 +199,13 @@ class Study(Checked):
             lambda name: _why_untrained(store, rows[name][0]),
         )
 
-    def derive(self, grid: Mapping[str, tuple[Any, Analysis] | str]) -> dict[str, Result]:
+    def derive(
+        self, grid: Mapping[str, tuple[Any, Analysis] | str], every_seed: bool = False
+    ) -> dict[str, Result]:
         """Each row's findings. A row is one network's `Training` with an analysis, or a reason.
 
-        Only the first of `seeds` is analysed, as only seed 0's weights are kept from training.
-        The results hold every seed that has findings.
+        Unless `every_seed`, only the first of `seeds` is analysed, as a large network's weights
+        are kept for seed 0 alone. The results hold every seed that has findings.
         """
         store = RunStore(self.folder, self.device)
         rows = {name: row for name, row in grid.items() if not isinstance(row, str)}
@@ -210,10 +214,14 @@ class Study(Checked):
             (config, data), analysis = rows[name]
             return Run(config, data, seed), analysis
 
-        jobs = {name: job(name, seed) for name in self._wanted(grid) for seed in self._seeds()[:1]}
-        jobs = {name: pair for name, pair in jobs.items() if _can_train(store, [pair[0]])}
-        self._train(store, [run for run, _ in jobs.values()])
-        for name, (run, analysis) in jobs.items():
+        wanted = [
+            (name, *job(name, seed))
+            for name in self._wanted(grid)
+            for seed in self._seeds()[: None if every_seed else 1]
+        ]
+        jobs = [(name, run, analysis) for name, run, analysis in wanted if _can_train(store, [run])]
+        self._train(store, [run for _, run, _ in jobs])
+        for name, run, analysis in jobs:
             try:
                 store.derive(run, analysis)
             except Unavailable as reason:
