@@ -59,6 +59,8 @@ def eyes(seeds, size=32, **findings):
 )
 def test_every_method_is_probed_and_left_as_it_was(name):
     method = build(name, [DR_GRADE])
+    if name == "default":  # its readout starts at zero
+        torch.nn.init.normal_(method.committee.readout)
     probe = Probe(method, NOISE)
     before, keys = method(probe.images), list(method.state_dict())
     for target in probing.targets(method.tasks):

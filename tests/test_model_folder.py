@@ -37,6 +37,7 @@ OPTIONS = ByMethod(
         "classifier": MAMBA,
         "clear": MAMBA,
         "constant": {},
+        "default": {"backbone": "test_vit", "members": 2, "hidden": 8},
         "exam-fusion": RESNET,
         "exam-scan": RESNET,
         "hst": TEXT,
@@ -55,6 +56,7 @@ EXPORTED = [
     "classifier",
     "clear",
     "constant",
+    "default",
     "multiheads",
     "psscreen-v2",
     "sst",
@@ -156,7 +158,7 @@ def test_an_export_that_differs_is_not_kept(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "place, value, message",
     [
-        ("format", 2, "Upgrade"),
+        ("format", 3, "Upgrade"),
         ("method.name", "os.system", "Unknown method"),
         ("method.options.backbone", "hf-hub:someone/medmamba", "not a name from timm"),
         ("method.options.backbone", "local-dir:.", "not a name from timm"),

@@ -9,8 +9,6 @@ import warnings
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from PIL import Image
 from sklearn.metrics import cohen_kappa_score, recall_score, roc_auc_score
 
@@ -19,6 +17,7 @@ from retina_lib.data.drawing import fundus, oct_scan
 from retina_lib.data.sources import read_data
 from retina_lib.data.tasks import Task
 from retina_lib.training.step import Stepper
+from retina_lib.trust.thresholds import expected_cuts
 from retina_lib.workflows import train as training
 from retina_lib.workflows.cli import main
 from retina_lib.workflows.example import write_example
@@ -26,7 +25,6 @@ from retina_lib.workflows.model import load_model
 from retina_lib.workflows.predict import predictions
 from retina_lib.workflows.recipes import RECIPES, wants_crop
 from retina_lib.workflows.scores import score_rows
-from retina_lib.workflows.thresholds import best_threshold, fit_thresholds
 
 SMOKE = ("--profile", "smoke", "--device", "cpu")
 
@@ -160,20 +158,13 @@ def test_bad_files_get_a_status_and_change_nothing_else(retina, model, tmp_path,
     eye.save(folder / "stack.tif", save_all=True, append_images=[eye])
     assert "3 ok" in retina("predict", model, "=new", "--out", "p.csv", "--device", "cpu")
     table = read("p.csv")
-    assert list(table) == [
-        "image",
-        "status",
-        "cataract",
-        "p_cataract",
-        "amd",
-        "p_amd",
-        "pm",
-        "p_pm",
-    ]
+    answers = ["cataract", "p_cataract", "amd", "p_amd", "pm", "p_pm"]
+    assert list(table) == ["image", "status", *answers, "set_cataract", "refer"]
+    assert table["refer"][:3].tolist() == table["status"][:3].tolist()
     assert table["status"].tolist() == ["blank", "truncated", "unreadable", "ok", "ok", "ok"]
-    assert (table.iloc[:3, 2:] == "").all(axis=None) and table["image"][4] == "'=new/stack.tif#2"
+    assert (table.iloc[:3, 2:-1] == "").all(axis=None) and table["image"][4] == "'=new/stack.tif#2"
     np.testing.assert_allclose(
-        table.iloc[-1:, 2:].astype(float), pd.read_csv("alone.csv").iloc[:, 2:], atol=1e-5
+        table[answers][-1:].astype(float), pd.read_csv("alone.csv")[answers], atol=1e-5
     )
     retina("predict", model, folder / "cut.jpg", "--out", "none.csv")
     assert list(read("none.csv")) == list(table)
@@ -267,9 +258,10 @@ def test_thresholds_come_from_validation_images(clinic, model):
     loaded, table = load_model(model), read_data(clinic)
     table = table[read(model / "split.csv")["split"] == "val"]
     p = pd.concat(predictions(loaded, table["image"]))["p_cataract"].to_numpy()
-    expected = best_threshold(table["cataract"].to_numpy(int) == 1, p)
+    (expected,) = expected_cuts(table["cataract"].to_numpy(int), p, 2, [np.arange(len(p))])
     assert loaded.thresholds["cataract"] == pytest.approx(expected, abs=1e-5)
-    assert expected != 0.5 and loaded.thresholds["amd"] == 0.5  # too few patients have AMD
+    assert "cataract" in loaded.policy.scalings and "amd" not in loaded.policy.scalings
+    assert loaded.thresholds["amd"] == 0.5  # too few patients have AMD
 
 
 def test_an_untidy_sheet_gives_the_same_model(retina, small, tmp_path):
@@ -308,6 +300,8 @@ def test_every_recipe(retina, small, tmp_path, recipe):
         ("--set backbone=local-dir:x", "not a name from timm"),
         ("--steps 0", "steps must be from 1"),
         ("--seed -1", "seed"),
+        ("--sensitivity 90", "such as 0.9"),
+        ("--coverage 1", "such as 0.9"),
         ("--recipe psscreen", "Did you mean"),
         ("--tasks catarct", "Did you mean 'cataract'"),
     ],
@@ -369,23 +363,8 @@ def test_cropping_of_real_sets(real_data):
     assert {name: wants_crop(read_data(real_data / name)["image"]) for name in sets} == sets
 
 
-@given(st.lists(st.tuples(st.booleans(), st.integers(0, 7)), max_size=20))
-def test_no_threshold_has_a_better_kappa(cases):
-    positive, level = np.array([(0, 3), (1, 4), *cases]).T
-    chosen = best_threshold(positive == 1, (level / 7).astype(np.float32))
-    best = max(cohen_kappa_score(positive, level > k) for k in set(level) - {level.max()})
-    assert cohen_kappa_score(positive, level / 7 > chosen) >= best - 1e-9
-
-
 def labelled(**columns):
     return Dataset("", pd.DataFrame({"source": "s", **columns}), (Task("amd"),), np.empty(0), "")
-
-
-def test_thresholds_need_patients_and_not_just_images():
-    amd = np.arange(20) // 10
-    p = amd[:, None] * 0.2
-    assert fit_thresholds(labelled(amd=amd, patient=np.arange(20) // 2), p) == {"amd": 0.1}
-    assert fit_thresholds(labelled(amd=amd, patient=np.arange(20) // 5), p) == {}
 
 
 def test_intervals_resample_patients():

@@ -58,6 +58,7 @@ OPTIONS = ByMethod(
         "classifier": NARROW,
         "clear": NARROW,
         "constant": {},
+        "default": TINY | {"members": 2, "hidden": 8, "frozen": False},
         "exam-fusion": TINY | {"frames": 4},
         "exam-scan": TINY | {"frames": 4, "channels": 16},
         "hst": GUESSING | {"prototypes": 2},

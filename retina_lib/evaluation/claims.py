@@ -362,6 +362,9 @@ _MODULES = [
     ),
     Claim("CLEAR's uncertainty finds its errors better than MedMamba's entropy.", "clear/figure07"),
     Claim(
+        "RaP is more trustworthy than a temperature-scaled softmax.", "beyond/trust", central=True
+    ),
+    Claim(
         "A wider HaC is more accurate.",
         "clear/figure05",
         ".*width 128, ratio 4",
