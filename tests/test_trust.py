@@ -117,6 +117,18 @@ def test_a_clinic_with_more_disease_does_not_raise_the_rare_clinics_threshold():
     assert apart < 0.35 < 0.4 < pooled
 
 
+def test_one_clinics_obvious_cases_do_not_keep_anothers_promise():
+    rng = np.random.default_rng(0)
+    truth, sources = (
+        np.repeat([0, 1, 1], [500, 100, 900]),
+        np.repeat(["subtle", "plain"], [600, 900]),
+    )
+    p = expit(rng.normal(np.repeat([-3, -1, 4], [500, 100, 900])))[:, None]
+    policy, _ = fit_policy(labelled(AMD, truth, source=sources), p, False, 0.9)
+    assert read_task(policy, AMD, p[500:600]).decisions.mean() >= 0.9
+    assert (p[500:600] >= policy.floors["amd"][1]).mean() >= 0.9
+
+
 @pytest.fixture(scope="module")
 def guarded(tmp_path_factory):
     """A default model on a tiny frozen network, which is treated as if it were pretrained."""

@@ -16,7 +16,7 @@ from ..data.tasks import UNKNOWN, decide, output_slices
 from ..methods.base import Method
 from ..metrics.calibration import confidence_scores
 from ..metrics.classification import auc, defined_mean
-from ..metrics.scoring import class_probabilities, score
+from ..metrics.scoring import Sheet, class_probabilities, score
 from ..training import store
 from ..training.store import Analysis, Findings, predict_labelled
 from ..training.trainer import predict_dataset
@@ -91,7 +91,7 @@ def policy_analysis(data: Dataset) -> Analysis:
     def compute(method: Method) -> Findings:
         (val, seen), (test, outputs) = _outputs(method, data, "val"), _outputs(method, data, "test")
         (policy, _), (keen, notes) = fit_policy(val, seen), fit_policy(val, seen, sensitivity=0.9)
-        outputs, sheet = _calibrated(policy, data, outputs), {}
+        outputs, sheet = _calibrated(policy, data, outputs), Sheet()
         for source in test.table["source"].unique():
             for task, span, truth in zip(
                 data.tasks, output_slices(data.tasks), test.labels.T, strict=True

@@ -8,6 +8,7 @@ __all__ = ['DefaultOptions', 'Default']
 # %% ../../nbs/methods/default.ipynb #45b7995e
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -106,7 +107,8 @@ class Default(_Encoder):
     ) -> None:
         super().__init__(tasks, options, image_size, fetch)
         links = [_link(task, options.link) for task in tasks]
-        self.links, self.numbers = nn.ModuleList(links), [link.numbers for link in links]
+        self.links = cast(list[Softmax], nn.ModuleList(links))
+        self.numbers = [link.numbers for link in links]
         borrowed = [(GatedHaC, options.hac), (LowFrequencyNoise, options.low_frequency_noise)]
         between = nn.Sequential(
             *(part(options.members * options.hidden) for part, wanted in borrowed if wanted)
@@ -125,7 +127,7 @@ class Default(_Encoder):
         """Start at each class's share of the known labels."""
         for link, (truth, known) in zip(self.links, _truths(targets, self.tasks), strict=True):
             counts = truth[known].sum(0) + 0.5
-            link.start_at(counts / counts.sum())  # type: ignore[operator]
+            link.start_at(counts / counts.sum())
         self.priors = self._logits(targets.new_zeros(1, sum(self.numbers))).detach()
 
     @torch.no_grad()
@@ -191,7 +193,7 @@ class Default(_Encoder):
         losses = [
             link.loss(z, truth) * known
             for link, z, (truth, known) in zip(self.links, numbers, truths, strict=True)
-        ]  # type: ignore[operator]
+        ]
         return {"model": torch.stack(losses).sum(0).mean()}
 
     def after_step(self) -> None:

@@ -108,14 +108,16 @@ def check_policy(policy: Policy, tasks: Sequence[Task]) -> None:
         ):
             raise InputError(f"{name} needs a slope above 0, and a shift for each class.")
 
-# %% ../../nbs/trust/policy.ipynb #567101fa
+# %% ../../nbs/trust/policy.ipynb #d07f3fad
 MIN_PATIENTS = 5
 
 
-def _one_each(val: Dataset, keep: np.ndarray) -> np.ndarray:
-    """The position of each patient's first row among those to keep."""
+def _samples(val: Dataset, keep: np.ndarray, scores: np.ndarray) -> list[np.ndarray]:
+    """A score per patient among the rows to keep: of them all, then of each source with enough."""
     rows = np.flatnonzero(keep)
-    return rows[np.unique(val.patients[rows], return_index=True)[1]]
+    rows = rows[np.unique(val.patients[rows], return_index=True)[1]]
+    sources = val.table.iloc[rows].groupby("source").indices.values()
+    return [scores[rows], *(scores[rows[own]] for own in sources if len(own) >= MIN_PATIENTS)]
 
 
 def _enough(val: Dataset, rows: np.ndarray) -> bool:
@@ -136,8 +138,12 @@ def _by_sensitivity(
 ) -> list[float]:
     (task,), cuts, needed = val.tasks, [], patients_needed(sensitivity)
     for k, name in enumerate(task.classes[1:], 1):
-        own = expected[_one_each(val, val.labels[:, 0] >= k)]
-        cuts.append(sensitive_threshold(own, sensitivity) if len(own) else k - 0.5)
+        own, *sources = _samples(val, val.labels[:, 0] >= k, expected)
+        cuts.append(
+            min(sensitive_threshold(each, sensitivity) for each in [own, *sources])
+            if len(own)
+            else k - 0.5
+        )
         what = f"a sensitivity of {100 * sensitivity:g}%" + f" for {name} or above" * (
             task.kind == "ordinal"
         )
@@ -152,8 +158,9 @@ def _by_sensitivity(
 
 def _floors(val: Dataset, p: np.ndarray, coverage: float, notes: list[str]) -> list[float]:
     (task,) = val.tasks
-    scores = [p[_one_each(val, val.labels[:, 0] == k), k] for k in range(len(task.classes))]
-    floors, promised = zip(*(class_floor(own, coverage) for own in scores), strict=True)
+    samples = [_samples(val, val.labels[:, 0] == k, p[:, k]) for k in range(len(task.classes))]
+    scores = [each[0] for each in samples]
+    promised = [class_floor(own, coverage)[1] for own in scores]
     weak = [
         f"{share:.0%} for {name} ({len(own)} patients)"
         for name, own, share in zip(task.classes, scores, promised, strict=True)
@@ -165,7 +172,7 @@ def _floors(val: Dataset, p: np.ndarray, coverage: float, notes: list[str]) -> l
         if weak
         else f"sets cover {asked} of each class"
     )
-    return list(floors)
+    return [min(class_floor(own, coverage)[0] for own in each) for each in samples]
 
 # %% ../../nbs/trust/policy.ipynb #2ed7c217
 def fit_policy(
@@ -176,7 +183,7 @@ def fit_policy(
     coverage: float = 0.9,
 ) -> tuple[Policy, dict[str, list[str]]]:
     """The policy for a method's validation `outputs`, and by task what it does and promises."""
-    policy, told = Policy(), {}
+    policy, told = Policy(), dict[str, list[str]]()
     for task, span, labels in zip(val.tasks, output_slices(val.tasks), val.labels.T, strict=True):
         own, raw, notes = (
             val.only(task),

@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['render', 'check']
 
-# %% ../../nbs/workflows/render.ipynb #e2d9e335
-import hashlib
+# %% ../../nbs/workflows/render.ipynb #a09f0f21
 import shutil
 import sys
 from collections import defaultdict
@@ -21,8 +20,7 @@ from unittest.mock import patch
 import numpy as np
 import pandas as pd
 
-from ..data.cache import Pack
-from ..data.images import split_frame
+from ..data.cache import Pack, picture_content
 from ..data.prepare import Preparation, list_pictures, prepare
 from ..errors import InputError, Unavailable
 from ..evaluation.summary import summary, write_summary
@@ -55,11 +53,7 @@ def _hashing() -> Callable[[Iterable[str], Preparation], tuple[Pack, _Undecoded]
 
     @cache
     def pictures(asked: str) -> list[list[str]]:
-        with split_frame(asked)[0].open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256").hexdigest()[:32]
-        return [
-            [asked, name, f"{digest}#{split_frame(name)[1] or 1}"] for name in list_pictures(asked)
-        ]
+        return [[asked, name, picture_content(name)] for name in list_pictures(asked)]
 
     def hashed(names: Iterable[str], preparation: Preparation) -> tuple[Pack, _Undecoded]:
         pack = Pack(
