@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn.functional import conv2d
 
 from retina_lib.training import winograd as module
-from retina_lib.training.devices import autocast
+from retina_lib.training.devices import computing
 from retina_lib.training.winograd import winograd
 
 SIDE, WIDTH = st.integers(1, 11), st.sampled_from([64, 128])
@@ -49,6 +49,6 @@ def test_the_shortcut_is_taken_only_where_it_is_the_same_function(changes, taken
     monkeypatch.setattr(module, "winograd", lambda *a: calls.append(a) or winograd(*a))
     usual = {"in_channels": 128, "out_channels": 128, "kernel_size": 3, "padding": 1}
     layer, x = nn.Conv2d(**usual | changes), torch.randn(8, 128, 16, 16)
-    with autocast(x.device, mixed=True):
+    with computing(x.device, mixed=True):
         y = layer(x).relu_()
     assert close(y, layer(x).relu()) and bool(calls) == taken
