@@ -46,7 +46,7 @@ class RunConfig(Checked):
     select: str = "OA"  # the validation score that picks the checkpoint, or "last"
     select_from: float = bounded(0.0, 0, 1)  # only checkpoints after this fraction compete
     calibrate: bool = False  # fit calibration and cuts on validation data after training
-    mixed_precision: bool = True  # bfloat16, on GPUs that have it
+    mixed_precision: bool = True  # bfloat16, on devices that have it
 
     def __post_init__(self) -> None:
         super().__post_init__()

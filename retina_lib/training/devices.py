@@ -89,18 +89,16 @@ class _Shortcuts(TorchFunctionMode):
 # %% ../../nbs/training/devices.ipynb #caf7713d
 def has_bfloat16(device: torch.device) -> bool:
     """Whether mixed precision pays on this device."""
+    if device.type == "cpu":
+        return torch.cpu.get_capabilities().get("avx512_bf16", False)
     return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
 
 
 def computing(device: torch.device, mixed: bool) -> AbstractContextManager:
     """The context in which a method computes."""
-    if device.type == "cpu":
-        return _Shortcuts()
-    return (
-        torch.autocast("cuda", torch.bfloat16, cache_enabled=False)
-        if mixed and has_bfloat16(device)
-        else nullcontext()
-    )
+    if mixed and has_bfloat16(device):
+        return torch.autocast(device.type, torch.bfloat16, cache_enabled=False)
+    return _Shortcuts() if device.type == "cpu" else nullcontext()
 
 # %% ../../nbs/training/devices.ipynb #9a6dedbe
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:
