@@ -49,6 +49,6 @@ def test_the_shortcut_is_taken_only_where_it_is_the_same_function(changes, taken
     monkeypatch.setattr(module, "winograd", lambda *a: calls.append(a) or winograd(*a))
     usual = {"in_channels": 128, "out_channels": 128, "kernel_size": 3, "padding": 1}
     layer, x = nn.Conv2d(**usual | changes), torch.randn(8, 128, 16, 16)
-    with computing(x.device, mixed=True):
+    with computing(x.device, mixed=False):
         y = layer(x).relu_()
     assert close(y, layer(x).relu()) and bool(calls) == taken

@@ -10,19 +10,18 @@ __all__ = ['Ask', 'pick_device', 'processes', 'hardware', 'has_bfloat16', 'compu
 import os
 import platform
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import contextmanager, nullcontext
 from itertools import groupby, islice
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, distributed
-from torch.overrides import TorchFunctionMode
 
 from ..data.augment import augment
 from ..errors import InputError
 from ..methods.base import Method
+from .shortcuts import Shortcuts
 
 # %% ../../nbs/training/devices.ipynb #5e4fb90c
 def pick_device(name: str = "auto") -> torch.device:
@@ -57,35 +56,6 @@ def hardware(device: torch.device) -> str:
         f"{threads} thread{'s' * (threads > 1)}" if device.type == "cpu" else device.type
     )
 
-# %% ../../nbs/training/devices.ipynb #23edd7f9
-def _tile_side(x: Tensor, weight: Tensor, *settings: Any) -> int:
-    """The side of the tiles that pay for this convolution, or 0."""
-    usual = settings == ((1, 1), (1, 1), (1, 1), 1)  # stride, padding, dilation, groups
-    if not usual or weight.shape[2:] != (3, 3) or x.ndim != 4 or x.shape[1] != weight.shape[1]:
-        return 0
-    if {x.dtype, weight.dtype} != {torch.float32} or len(weight) % 64 or x.shape[1] % 64:
-        return 0
-    batch, _, H, W = x.shape
-    enough = (side for side in (4, 2) if batch * -(-H // side) * -(-W // side) >= 40)
-    return next(enough, 0) if x.numel() * len(weight) >= 2**25 else 0
-
-
-class _Shortcuts(TorchFunctionMode):
-    def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if (
-            function is not torch.conv2d
-            or len(args) != 7
-            or not (side := _tile_side(*args[:2], *args[3:]))
-        ):
-            return function(*args, **kwargs or {})
-        from retina_lib.training.winograd import winograd
-
-        x, weight, bias = args[:3]
-        y = winograd(x, weight, side)
-        return y if bias is None else y.add_(bias[:, None, None])
-
 # %% ../../nbs/training/devices.ipynb #caf7713d
 def has_bfloat16(device: torch.device) -> bool:
     """Whether mixed precision pays on this device."""
@@ -94,11 +64,16 @@ def has_bfloat16(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
 
 
-def computing(device: torch.device, mixed: bool) -> AbstractContextManager:
+@contextmanager
+def computing(device: torch.device, mixed: bool) -> Iterator[None]:
     """The context in which a method computes."""
-    if mixed and has_bfloat16(device):
-        return torch.autocast(device.type, torch.bfloat16, cache_enabled=False)
-    return _Shortcuts() if device.type == "cpu" else nullcontext()
+    with (
+        torch.autocast(device.type, torch.bfloat16, cache_enabled=False)
+        if mixed and has_bfloat16(device)
+        else nullcontext(),
+        Shortcuts() if device.type == "cpu" else nullcontext(),
+    ):
+        yield
 
 # %% ../../nbs/training/devices.ipynb #9a6dedbe
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:
