@@ -43,6 +43,20 @@ def test_attention_and_its_gradients_agree_with_float32(options):
         assert (ours - theirs).norm() < 0.02 * theirs.norm()
 
 
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("size", [(1, 1), (2, 3), (4, 4), (7, 8)])
+def test_a_convolution_over_a_tiny_map_agrees_with_float32(size, stride):
+    torch.manual_seed(0)
+    layer, x = nn.Conv2d(192, 40, 3, stride, 1), torch.randn(2, 192, *size, requires_grad=True)
+    with torch.autocast("cpu"), Shortcuts():
+        y = layer(x)
+    results = [
+        (z, *torch.autograd.grad(z.square().sum(), [x, *layer.parameters()])) for z in (y, layer(x))
+    ]
+    for ours, theirs in zip(*results, strict=True):
+        assert ours.shape == theirs.shape and (ours - theirs).norm() < 0.02 * theirs.norm()
+
+
 @pytest.mark.parametrize("name", ["test_vit", "resnet18"])
 @pytest.mark.parametrize("mixed", [True, False])
 def test_a_network_computes_in_bfloat16_only_if_asked_and_able(name, mixed):

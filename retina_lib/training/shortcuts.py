@@ -21,22 +21,39 @@ def _in_float32(*tensors: Tensor) -> bool:
 
 def _tile_side(x: Tensor, weight: Tensor) -> int:
     """The side of the tiles that pay for this convolution, or 0."""
-    if weight.shape[2:] != (3, 3) or x.ndim != 4 or x.shape[1] != weight.shape[1]:
-        return 0
     if len(weight) % 64 or x.shape[1] % 64 or x.numel() * len(weight) < 2**25:
         return 0
     batch, _, H, W = x.shape
     return next((side for side in (4, 2) if batch * -(-H // side) * -(-W // side) >= 40), 0)
 
 
-def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None = None, *rest: Any) -> Tensor | None:
-    usual = rest == ((1, 1), (1, 1), (1, 1), 1)  # stride, padding, dilation, groups
-    if not (usual and _in_float32(x, weight) and (side := _tile_side(x, weight))):
+def _by_tiles(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int) -> Tensor | None:
+    if stride > 1 or not (side := _tile_side(x, weight)):
         return None
     from retina_lib.training.winograd import winograd
 
     y = winograd(x, weight, side)
     return y if bias is None else y.add_(bias[:, None, None])
+
+# %% ../../nbs/training/shortcuts.ipynb #d555c4c4
+def _by_patches(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int) -> Tensor | None:
+    C, H, W = x.shape[1:]
+    if C < 192 or max(H, W) > 4 * stride:
+        return None
+    padded = F.pad(x.bfloat16().permute(0, 2, 3, 1), (0, 0, 1, 1, 1, 1))
+    shifts = [padded[:, i : i + H : stride, j : j + W : stride] for i in range(3) for j in range(3)]
+    filters = weight.permute(0, 2, 3, 1).flatten(1)
+    return F.linear(torch.cat(shifts, -1), filters, bias).permute(0, 3, 1, 2)
+
+
+def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None = None, *rest: Any) -> Tensor | None:
+    # The rest are the stride, padding, dilation and groups.
+    usual = rest in [((stride, stride), (1, 1), (1, 1), 1) for stride in (1, 2)]
+    if not usual or x.ndim != 4 or weight.shape[1:] != (x.shape[1], 3, 3):
+        return None
+    if torch.is_autocast_enabled("cpu"):
+        return _by_patches(x, weight, bias, rest[0][0])
+    return _by_tiles(x, weight, bias, rest[0][0]) if _in_float32(x, weight) else None
 
 # %% ../../nbs/training/shortcuts.ipynb #42bca097
 _ON_AMD = "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
