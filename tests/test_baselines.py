@@ -8,8 +8,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from test_noises import HOST_READS
-from test_psscreen import Recorder, batch, gradients, step
+from test_psscreen import HOST_READS, Recorder, batch, gradients, step
 from test_training import OPTIONS, fail_at, same_weights, tiny
 from torch.nn.functional import cosine_similarity
 from torch.testing import assert_close

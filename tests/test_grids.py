@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import timm
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -383,9 +384,8 @@ def test_saved_predictions_and_weights_give_the_same_aca(tmp_path):
     rows = {"row": (config, data)}
     results = study.run(rows)
     network = RunStore(study.folder, "cpu").model(Run(config, data, 0))
-    answers = predict_dataset(network, target, next(network.parameters()).device)[
-        :, [0, 2, 5]
-    ].argmax(1)
+    outputs = predict_dataset(network, target, torch.device("cpu"), config.mixed_precision)
+    answers = outputs[:, [0, 2, 5]].argmax(1)
     expected = balanced_accuracy_score(target.labels[:, 0], answers)
     assert len(set(answers)) > 1
 

@@ -1,6 +1,7 @@
 """The contract that every registered method keeps, and the pin on each one's behaviour."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -51,7 +52,7 @@ def behaviour(name):
     data = Dataset("noise", labels, tasks, pixels.numpy(), "noise")
     rows = 1 if name in AVERAGED else 4
     config = tiny(name, steps=4, validations=rows, select="last", learning_rate=3e-4)
-    _, progress = fit(config, data, 0, "cpu")
+    _, progress = fit(replace(config, mixed_precision=False), data, 0, "cpu")
     return {key: progress.curves[-1][key] for key in progress.curves[-1] if key != "step"}
 
 

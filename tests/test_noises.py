@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from test_perturb import centred_spectrum, maps, region
-from test_psscreen import Recorder, batch, build, step
+from test_psscreen import HOST_READS, Recorder, batch, build, step
 from torch.testing import assert_close
 
 from retina_lib.errors import InputError
@@ -19,15 +19,6 @@ from retina_lib.perturb.caic import CAIC
 from retina_lib.perturb.csu import CSU
 from retina_lib.perturb.registry import NOISES
 from retina_lib.perturb.styleadv import StyleAdv, attack
-
-HOST_READS = {
-    "_local_scalar_dense",
-    "nonzero",
-    "masked_select",
-    "index",
-    "index_put_",
-    "lift_fresh",
-}
 
 
 def statistics(features):

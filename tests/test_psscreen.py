@@ -257,6 +257,16 @@ def test_awkward_batches_stay_finite(cls, case):
         assert out["model"] == 0.05 * out.get("loss_mmd", 0)
 
 
+HOST_READS = {
+    "_local_scalar_dense",
+    "nonzero",
+    "masked_select",
+    "index",
+    "index_put_",
+    "lift_fresh",
+}
+
+
 class Recorder(TorchDispatchMode):
     def __init__(self):
         super().__init__()
@@ -276,14 +286,7 @@ def test_a_step_could_be_replayed(cls):
             step(method, images, labels)
         records.append(recorder.operations)
     assert records[0] == records[1]
-    assert not {
-        "_local_scalar_dense",
-        "nonzero",
-        "masked_select",
-        "index",
-        "index_put_",
-        "lift_fresh",
-    } & set(records[0])
+    assert not HOST_READS & set(records[0])
     assert [t.data_ptr() for t in method.state_dict().values()] == addresses
 
 

@@ -50,6 +50,30 @@ def _network(options: Mapping[str, Any]) -> str:
     )
 
 
+def _grouped(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, list[Any]]:
+    groups: dict[Any, list[Any]] = {}
+    for key, value in pairs:
+        groups.setdefault(key, []).append(value)
+    return groups
+
+
+def _scales(configs: Sequence[Mapping[str, Any]]) -> str:
+    parts = []
+    for (size, batch), own in _grouped(
+        ((c["image_size"], c["batch_size"]), c) for c in configs
+    ).items():
+        least, most = (f"{pick(c['steps'] for c in own):,}" for pick in (min, max))
+        steps = least if least == most else f"{least} to {most}"
+        networks = _listed(_network(c["options"]) for c in own)
+        parts.append(f"{networks} at {size} px, {steps} steps of {batch}")
+    return "; ".join(parts)
+
+
+def _machines(facts: Sequence[Mapping[str, Any]]) -> str:
+    groups = _grouped((f["hardware"], f["precision"]) for f in facts)
+    return "; ".join(f"{name}, in {' or '.join(sorted(set(own)))}" for name, own in groups.items())
+
+# %% ../../nbs/evaluation/exhibit.ipynb #52142024
 def caption(results: Mapping[str, Result]) -> str:
     """The data, scale, seeds and hardware behind these results."""
     facts = [r.facts for result in results.values() for r in result.records]
@@ -63,15 +87,10 @@ def caption(results: Mapping[str, Result]) -> str:
     text = f"{'SYNTHETIC data: ' * first['synthetic']}{datasets}."
     if not (trained := [f for f in facts if "backbone" in f["config"]["options"]]):
         return f"{text} No network was trained."
-    configs = [f["config"] for f in trained]
-    sizes, steps, batch = (
-        _listed(c[key] for c in configs) for key in ("image_size", "steps", "batch_size")
-    )
     return (
-        f"{text} {_listed(_network(c['options']) for c in configs)}; "
-        f"{sizes} px, {steps} steps of {batch}. "
+        f"{text} {_scales([f['config'] for f in trained])}. "
         f"Seeds {_listed(sorted(f['seed'] for f in trained))}. "
-        f"Trained on {_listed(f['hardware'] + ' in ' + f['precision'] for f in trained)}."
+        f"Trained on {_machines(trained)}."
     )
 
 # %% ../../nbs/evaluation/exhibit.ipynb #fa15c943

@@ -196,15 +196,20 @@ def score_text(row: pd.Series, fractions: Sequence[str]) -> str:
 
 
 def readable(table: pd.DataFrame, fractions: Sequence[str] = FRACTIONS) -> pd.DataFrame:
-    """A score table or a table of differences as text, with a row per method."""
+    """A score table or a table of differences as text, with a row per method and means first."""
     varying = [name for name in COLUMNS[1:3] if table[name].nunique() > 1] + ["metric"]
     wide: dict[str, dict] = {}
+    means = set()
     for _, row in table.iterrows():
         label = f"{row['method']} − {row['baseline']}" if "baseline" in row else row["method"]
         entry = wide.setdefault(
             label, {name: row[name] for name in ("seeds", "status") if name in row}
         )
-        entry[" ".join(word for word in row[varying] if word != "all")] = score_text(row, fractions)
+        column = " ".join(word for word in row[varying] if word != "all")
+        entry[column] = score_text(row, fractions)
+        if row["task"] == "all":
+            means.add(column)
     frame = pd.DataFrame.from_dict(wide, orient="index").fillna("").rename_axis("method")
     fullest = max(wide.values(), key=len, default={})
-    return frame[sorted({**fullest, **frame}, key=lambda name: name in ("seeds", "status"))]
+    places = dict.fromkeys(means, -1) | {"seeds": 1, "status": 1}
+    return frame[sorted({**fullest, **frame}, key=lambda name: places.get(name, 0))]

@@ -160,16 +160,7 @@ def _explain_command(command: Callable[..., ArgumentParser]) -> None:
     )
 
 # %% ../../nbs/workflows/commands.ipynb #5cdc4b1f
-def own_data_commands(command: Callable[..., ArgumentParser]) -> None:
-    """Add the commands. `command(name, function)` makes the parser of one."""
-    _shared(
-        command("audit", _audit, device=False),
-        "data --tasks --minus-one",
-        "FILE.csv",
-        "list every case here",
-        required=False,
-    )
-
+def _train_command(command: Callable[..., ArgumentParser]) -> None:
     parser = _shared(
         command("train", _train),
         "data --tasks --minus-one --skip-unreadable",
@@ -228,6 +219,8 @@ def own_data_commands(command: Callable[..., ArgumentParser]) -> None:
         help="train in spite of the audit; the model card says so",
     )
 
+# %% ../../nbs/workflows/commands.ipynb #9b20055b
+def _evaluate_command(command: Callable[..., ArgumentParser]) -> None:
     parser = _shared(
         command("evaluate", _evaluate),
         "model data --minus-one --skip-unreadable",
@@ -240,6 +233,8 @@ def own_data_commands(command: Callable[..., ArgumentParser]) -> None:
         help="score these rows (default: the held-out ones)",
     )
 
+
+def _predict_command(command: Callable[..., ArgumentParser]) -> None:
     parser = _shared(
         command("predict", _predict),
         "model --skip-unreadable",
@@ -258,9 +253,8 @@ def own_data_commands(command: Callable[..., ArgumentParser]) -> None:
         help="diagnose even pictures that are unlike the training pictures",
     )
 
-    _explain_command(command)
-    _shared(command("export", _export, device=False), "model", "FILE.onnx", "the file to write")
-
+# %% ../../nbs/workflows/commands.ipynb #9995cd77
+def _import_command(command: Callable[..., ArgumentParser]) -> None:
     parser = _shared(
         command("import", _import, device=False), "", "DIR", "the model folder to write"
     )
@@ -280,3 +274,15 @@ def own_data_commands(command: Callable[..., ArgumentParser]) -> None:
     parser.add_argument(
         "--image-size", type=int, default=224, metavar="N", help="as in training (default: 224)"
     )
+
+# %% ../../nbs/workflows/commands.ipynb #97974754
+def own_data_commands(command: Callable[..., ArgumentParser]) -> None:
+    """Add the commands. `command(name, function)` makes the parser of one."""
+    audit = command("audit", _audit, device=False)
+    _shared(audit, "data --tasks --minus-one", "FILE.csv", "list every case here", required=False)
+    _train_command(command)
+    _evaluate_command(command)
+    _predict_command(command)
+    _explain_command(command)
+    _shared(command("export", _export, device=False), "model", "FILE.onnx", "the file to write")
+    _import_command(command)

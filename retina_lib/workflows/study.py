@@ -68,7 +68,7 @@ Row = Training | list[Training] | str
 
 
 @dataclass(frozen=True)
-class Study(Checked):
+class _Parameters(Checked):
     """The parameters of every experiment notebook. None means the value in `settings.ini`."""
 
     profile: str = "smoke"
@@ -114,6 +114,8 @@ class Study(Checked):
             self.profile if self.epochs is None else f"{self.profile}-{self.epochs}epochs"
         )
 
+# %% ../../nbs/workflows/study.ipynb #d9d2da38
+class _Setting(_Parameters):
     def grading_data(self) -> Dataset:
         """RetinaMNIST, or phantoms for `smoke`."""
         return grading_phantoms(40, 32) if self.profile == "smoke" else retinamnist(self.root)
@@ -134,6 +136,10 @@ class Study(Checked):
     def config(self, paper: str, method: str, data: Dataset) -> RunConfig:
         """A method at this profile's settings for a paper."""
         return profile_config(paper, self.profile, method, data, self.epochs)
+
+# %% ../../nbs/workflows/study.ipynb #cc94f83e
+class Study(_Setting):
+    """An experiment notebook's parameters, its data, and the runs that it asks for."""
 
     def _wanted(self, grid: Mapping[str, object]) -> list[str]:
         """The rows that may be trained."""

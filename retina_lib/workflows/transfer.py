@@ -20,7 +20,7 @@ from ..models.zero_shot import write_random_clip
 from ..settings import cache_dir
 from ..training.config import RunConfig
 from ..training.devices import pick_device
-from ..training.records import Record, nest
+from ..training.records import Record, nest, pack_replicates
 from ..training.store import REPLICATES, Run, RunStore
 from ..training.trainer import predict_dataset
 from .study import Row, Study, Training
@@ -56,11 +56,8 @@ def _rescore(
         "synthetic": target.synthetic,
         "images": {"test": len(target)},
     }
-    arrays = {
-        "/".join(["replicates", *key]): values[1:].astype(np.float16)
-        for key, values in sheet.items()
-    }
-    Record(record.facts | {"data": data, "scores": {"test": nest(sheet)}}, arrays).save(path)
+    facts = record.facts | {"data": data, "scores": {"test": nest(sheet)}}
+    Record(facts, pack_replicates(sheet)).save(path)
     return Record.load(path)
 
 # %% ../../nbs/workflows/transfer.ipynb #d6d8bb67
