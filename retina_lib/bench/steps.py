@@ -7,7 +7,7 @@ __all__ = ['time_config', 'bench_steps', 'bench_shapes']
 
 # %% ../../nbs/bench/steps.ipynb #443b42b0
 import gc
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from unittest.mock import patch
 
@@ -68,8 +68,9 @@ def _table(cases: list[tuple[str, RunConfig, str]], device: torch.device) -> pd.
         with ExitStack() as patches:
             if variant == "PyTorch loop":
                 patches.enter_context(patch.dict(operator.KERNELS, clear=True))
-            if variant == "plain convolutions":
-                patches.enter_context(patch.object(devices, "_tile_side", lambda *_: 0))
+            if variant == "plain float32":
+                patches.enter_context(patch.object(devices, "Shortcuts", nullcontext))
+                config = replace(config, mixed_precision=False)
             times = time_config(config, device, variant == "compiled")
         rows.append(
             {
@@ -102,7 +103,7 @@ def bench_steps(device: torch.device) -> pd.DataFrame:
     }
     cases = [("MedMamba-T", mamba, "PyTorch loop"), *((*model, "") for model in models.items())]
     return _table(
-        cases + [(*model, v) for model in resnets.items() for v in ("plain convolutions", "")],
+        cases + [(*model, v) for model in resnets.items() for v in ("plain float32", "")],
         device,
     )
 
