@@ -1,4 +1,5 @@
 import json
+import shutil
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -336,6 +337,20 @@ def test_findings_are_kept_once_and_go_stale_with_the_record(tmp_path, monkeypat
     np.savez(file, about=json.dumps({"format": 2}))
     with pytest.raises(InputError, match="later release"):
         render.derive(grid)
+
+
+def test_findings_of_a_network_trained_again_state_that_training(tmp_path, monkeypatch):
+    study = Study(out=str(tmp_path), device="cpu")
+    training = RunConfig("constant", image_size=1, steps=2, validations=1), grading_phantoms(15, 32)
+    analysis = Analysis("example", 1, lambda _: ({("all", "all", "x"): np.zeros(2)}, {}))
+    (first,) = study.run({"a": training})["a"].records
+    shutil.rmtree(study.folder / "work")
+    monkeypatch.setattr("retina_lib.training.provenance.hardware", lambda _: "another machine")
+    study.derive({"a": (training, analysis)})
+    shutil.rmtree(study.folder / "work")
+    (found,) = replace(study, only=[]).derive({"a": (training, analysis)})["a"].records
+    assert found.facts["hardware"] == "another machine"
+    assert study.run({"a": training})["a"].records[0].facts == first.facts
 
 
 @pytest.fixture

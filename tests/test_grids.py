@@ -400,6 +400,7 @@ def test_saved_predictions_and_weights_give_the_same_aca(tmp_path):
     assert aca(rendering, named(target)) == pytest.approx([expected], abs=1e-5)
     for path in (study.folder / "runs").glob("*-on-*"):
         path.unlink()
+    assert aca(replace(study, seeds=[1]), target) == []
     assert aca(study, target) == aca(rendering, target) == pytest.approx([expected], abs=1e-5)
 
 

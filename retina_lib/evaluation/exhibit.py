@@ -87,13 +87,22 @@ def caption(results: Mapping[str, Result]) -> str:
     text = f"{'SYNTHETIC data: ' * first['synthetic']}{datasets}."
     if not (trained := [f for f in facts if "backbone" in f["config"]["options"]]):
         return f"{text} No network was trained."
+    seeds = sorted({f["seed"] for f in trained})
     return (
         f"{text} {_scales([f['config'] for f in trained])}. "
-        f"Seeds {_listed(sorted(f['seed'] for f in trained))}. "
+        f"Seed{'s' * (len(seeds) > 1)} {_listed(seeds)}. "
         f"Trained on {_machines(trained)}."
     )
 
 # %% ../../nbs/evaluation/exhibit.ipynb #fa15c943
+def _with_notes(table: pd.DataFrame) -> list[Block]:
+    """The table, with each long reason for a missing row said once below it."""
+    long = [text for text in dict.fromkeys(table.get("status", [])) if len(text) > 40]
+    short = {text: f"not run: note {i}" for i, text in enumerate(long, 1)}
+    notes = [f"Note {i}: {text.removeprefix('not run: ')}" for i, text in enumerate(long, 1)]
+    return [table.assign(status=table["status"].replace(short)) if long else table, *notes]
+
+# %% ../../nbs/evaluation/exhibit.ipynb #3ec24f5c
 @dataclass
 class Exhibit:
     """Tables and figures under one title. Their keys are file name endings; "" is the main one."""
@@ -121,8 +130,11 @@ class Exhibit:
             + " Incomplete downloads were allowed." * settings("study")["allow_incomplete"]
         )
         if not self.results:  # counts, for which nothing was trained
-            return [note, *(t.drop(columns="seeds", errors="ignore") for t in tables)]
-        return [caption(self.results), note, *tables, LEGEND, *self.figures.values()]
+            tables = [t.drop(columns="seeds", errors="ignore") for t in tables]
+        body = [note, *(block for table in tables for block in _with_notes(table))]
+        if not self.results:
+            return body
+        return [caption(self.results), *body, LEGEND, *self.figures.values()]
 
     def markdown(self) -> str:
         """The text and the tables."""
@@ -141,7 +153,7 @@ class Exhibit:
         made = (
             f"Commit {_listed(f['commit'] for f in facts)}; "
             f"torch {_listed(f['versions']['torch'] for f in facts)}; "
-            f"{len(facts)} runs, {sum(f['seconds'] for f in facts) / 60:.1f} minutes of training."
+            f"{len(facts)} run{'s' * (len(facts) > 1)}, {sum(f['seconds'] for f in facts) / 60:.1f} minutes of training."
         )
         pictures = {
             f"{stem.name}{ending}.png": png(figure) for ending, figure in self.figures.items()

@@ -189,7 +189,7 @@ def _counts(stem: Path) -> list[object]:
     if not seeds.any():
         return [len(rows), "", "", "", "", states["unavailable"], "Counts; nothing is trained."]
     scale = (
-        "".join(_paragraphs(page)[1:2]).partition(" Seeds ")[0]
+        "".join(_paragraphs(page)[1:2]).partition(" Seed")[0]
         if (page := stem.with_suffix(".md")).exists()
         else ""
     )

@@ -8,6 +8,7 @@ __all__ = ['CLIP', 'PROMPT', 'candidates', 'to_probabilities', 'Scorer', 'zero_s
 # %% ../../nbs/models/zero_shot.ipynb #5e9cca5d
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from textwrap import shorten
 from typing import Any
 
 import numpy as np
@@ -76,7 +77,7 @@ def _load(name: str, fetch: bool) -> tuple[Any, Any]:
         raise Unavailable(
             f"The image-text model {name!r} could not be loaded. Check its name and the "
             "connection to Hugging Face, or name a folder that holds it in transformers' format. "
-            f"{' '.join(str(error).split())[:200]}"
+            f"{shorten(str(error), 140, placeholder=' …')}"
         ) from error
 
 

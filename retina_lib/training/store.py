@@ -131,9 +131,16 @@ class Analysis:
         return hashlib.sha256(content.encode()).hexdigest()[:16]
 
 # %% ../../nbs/training/store.ipynb #70f98d16
-def _save_findings(findings: Findings, origin: str, path: Path) -> None:
+def _save_findings(findings: Findings, origin: str, retraining: dict, path: Path) -> None:
     sheet, arrays = findings
-    about = json.dumps({"format": FINDINGS_FORMAT, "origin": origin, "scores": nest(sheet)})
+    about = json.dumps(
+        {
+            "format": FINDINGS_FORMAT,
+            "origin": origin,
+            "scores": nest(sheet),
+            "retraining": retraining,
+        }
+    )
     with atomic(path) as partial:
         np.savez_compressed(
             partial, allow_pickle=False, about=np.bytes_(about), **pack_replicates(sheet), **arrays
@@ -147,11 +154,8 @@ def _load_findings(record: Record, origin: str, path: Path) -> Record | None:
         about = json.loads(arrays.pop("about").item())
         if about["format"] > FINDINGS_FORMAT:
             raise ValueError("a later release wrote it")
-        return (
-            Record(record.facts | {"scores": {"test": about["scores"]}}, arrays)
-            if about["origin"] == origin
-            else None
-        )
+        facts = record.facts | about.get("retraining", {}) | {"scores": {"test": about["scores"]}}
+        return Record(facts, arrays) if about["origin"] == origin else None
     except (ValueError, KeyError, OSError, EOFError, BadZipFile) as error:
         raise InputError(
             f"{path} cannot be read: {error}. Delete it to derive it again."
@@ -173,6 +177,12 @@ def _learned(method: Method) -> dict[str, torch.Tensor]:
 def _keep(method: Method, path: Path) -> None:
     with atomic(path) as partial:
         torch.save(_learned(method), partial)
+
+
+def _circumstances(config: RunConfig, progress: Progress, device: torch.device) -> dict:
+    mixed = config.mixed_precision and has_bfloat16(device)
+    precision = "bfloat16" if mixed else "float32"
+    return provenance(device) | {"precision": precision, "seconds": progress.seconds}
 
 
 def _record(
@@ -202,9 +212,7 @@ def _record(
             "images": data.table["split"].value_counts().to_dict(),
         },
         "revision": run.revision,
-        **provenance(device),
-        "precision": "bfloat16" if config.mixed_precision and has_bfloat16(device) else "float32",
-        "seconds": progress.seconds,
+        **_circumstances(config, progress, device),
         "parameters": sum(p.numel() for p in method.parameters()),
         "selected_step": progress.best_step,
         "scores": {
@@ -243,13 +251,22 @@ class RunStore:
                     f"Training {run.key} for its weights, which are not in {self.work}",
                     file=sys.stderr,
                 )
-                _keep(fit(run.config, run.data, run.seed, self.device, checkpoint)[0], weights)
+                method, progress = fit(run.config, run.data, run.seed, self.device, checkpoint)
+                facts = _circumstances(run.config, progress, pick_device(self.device))
+                with atomic(self._work(run, "-retraining.json")) as partial:
+                    partial.write_text(json.dumps(facts), encoding="utf-8")
+                _keep(method, weights)
                 checkpoint.unlink(missing_ok=True)
         method = build_method(run.config, run.data, run.seed)
         method.load_state_dict(
             torch.load(weights, "cpu", weights_only=True), strict=not method.encodes
         )
         return place(method, pick_device(self.device)).eval()
+
+    def retraining(self, run: Run) -> dict:
+        """The facts that replace the record's, if `model` had to train the network again."""
+        path = self._work(run, "-retraining.json")
+        return json.loads(path.read_bytes()) if path.exists() else {}
 
     def find_derived(self, run: Run, analysis: Analysis) -> Record | None:
         """The run's facts with an analysis's scores and arrays, unless missing or stale."""
@@ -266,9 +283,8 @@ class RunStore:
             (record,), method = self.get([run]), self.model(run)
             with steady():
                 findings = analysis.compute(method)
-            _save_findings(
-                findings, analysis.origin(record), self.runs / f"{run.key}.{analysis.name}.npz"
-            )
+            path = self.runs / f"{run.key}.{analysis.name}.npz"
+            _save_findings(findings, analysis.origin(record), self.retraining(run), path)
 
     def _train(self, run: Run, sharers: int) -> None:
         config, data, device = run.config, run.data, pick_device(self.device)
@@ -284,6 +300,8 @@ class RunStore:
             save_every=self.save_every,
             sharers=sharers,
         )
+        for ending in ("-weights.pt", "-retraining.json"):  # of an earlier training
+            self._work(run, ending).unlink(missing_ok=True)
         if run.seed == 0 or sum(map(torch.numel, _learned(method).values())) < SMALL:
             _keep(method, self._work(run, "-weights.pt"))
         record, predictions = _record(run, method, progress, device)

@@ -83,7 +83,7 @@ class _Parameters(Checked):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_known(self.profile, [*PROFILES, "demo"], "profile")
-        if not all(isinstance(seed, int) and seed >= 0 for seed in self._seeds()):
+        if not all(isinstance(seed, int) and seed >= 0 for seed in self.wanted_seeds):
             raise InputError(f"Seeds must be whole numbers from 0, not {self.seeds}.")
         if self.data and not Path(self.data).expanduser().is_dir():
             raise InputError(f"The data folder {self.data} does not exist.")
@@ -96,7 +96,9 @@ class _Parameters(Checked):
             require_known(name, names, "parameter")
         return cls(**{name: namespace[name] for name in names if name in namespace})
 
-    def _seeds(self) -> list[int]:
+    @property
+    def wanted_seeds(self) -> list[int]:
+        """The seeds that may be trained."""
         if self.seeds is None:
             return settings("study")["seeds"][: 1 if self.profile in ("smoke", "demo") else None]
         return self.seeds if isinstance(self.seeds, list) else [self.seeds]
@@ -167,7 +169,7 @@ class Study(_Setting):
         why: Callable[[str], str],
     ) -> dict[str, Result]:
         """Each row with the seeds for which `find` gives all of its records."""
-        seeds = sorted({*self._seeds(), *settings("study")["seeds"]})
+        seeds = sorted({*self.wanted_seeds, *settings("study")["seeds"]})
         results = {name: Result(reason=row) for name, row in grid.items() if isinstance(row, str)}
         rows = [name for name in grid if name not in results]
         for name in rows:
@@ -194,11 +196,11 @@ class Study(_Setting):
             if not isinstance(row, str)
         }
         runs = [
-            [Run(*part, seed) for seed in self._seeds() for part in rows[name]]
+            [Run(*part, seed) for seed in self.wanted_seeds for part in rows[name]]
             for name in self._wanted(grid)
         ]
         ready = [run for own in runs if own and _can_train(store, own) for run in own]
-        self._train(store, sorted(ready, key=lambda run: self._seeds().index(run.seed)))
+        self._train(store, sorted(ready, key=lambda run: self.wanted_seeds.index(run.seed)))
         return self._results(
             grid,
             lambda name, seed: [store.find(Run(*part, seed)) for part in rows[name]],
@@ -223,7 +225,7 @@ class Study(_Setting):
         wanted = [
             (name, *job(name, seed))
             for name in self._wanted(grid)
-            for seed in self._seeds()[: None if every_seed else 1]
+            for seed in self.wanted_seeds[: None if every_seed else 1]
         ]
         jobs = [(name, run, analysis) for name, run, analysis in wanted if _can_train(store, [run])]
         self._train(store, [run for _, run, _ in jobs])

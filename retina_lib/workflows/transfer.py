@@ -42,12 +42,14 @@ def _rescore(
     path = store.runs / f"{run.key}-on-{target.fingerprint}.json"
     if path.exists() and (known := Record.load(path)).facts["curves"] == record.facts["curves"]:
         return known  # of this very training
+    facts = record.facts
     if (outputs := _saved_outputs(store, run, target)) is None:
         if not may_train:
             return None
         outputs = predict_dataset(
             store.model(run), target, pick_device(store.device), run.config.mixed_precision
         )
+        facts = facts | store.retraining(run)
     columns = list(map(output_names(run.data.tasks).index, target.tasks[0].classes))
     sheet = score(target, outputs[:, columns], REPLICATES, ["sensitivity"])
     data = {
@@ -56,7 +58,7 @@ def _rescore(
         "synthetic": target.synthetic,
         "images": {"test": len(target)},
     }
-    facts = record.facts | {"data": data, "scores": {"test": nest(sheet)}}
+    facts = facts | {"data": data, "scores": {"test": nest(sheet)}}
     Record(facts, pack_replicates(sheet)).save(path)
     return Record.load(path)
 
@@ -69,7 +71,9 @@ def rescored(
     for name, row in rows.items():
         wanted = study.only is None or name in np.atleast_1d(study.only).tolist()
         found = {
-            seed: _rescore(store, Run(*row, seed), parts[0], target, wanted)
+            seed: _rescore(
+                store, Run(*row, seed), parts[0], target, wanted and seed in study.wanted_seeds
+            )
             for seed, parts in results[name].seeds.items()
         }
         scored[name] = Result(
