@@ -153,7 +153,8 @@ class Exhibit:
         made = (
             f"Commit {_listed(f['commit'] for f in facts)}; "
             f"torch {_listed(f['versions']['torch'] for f in facts)}; "
-            f"{len(facts)} run{'s' * (len(facts) > 1)}, {sum(f['seconds'] for f in facts) / 60:.1f} minutes of training."
+            f"{len(facts)} run{'s' * (len(facts) > 1)}, "
+            f"{sum(f['seconds'] for f in facts) / 60:.1f} minutes of training."
         )
         pictures = {
             f"{stem.name}{ending}.png": png(figure) for ending, figure in self.figures.items()
