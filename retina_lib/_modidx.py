@@ -2665,6 +2665,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                   'retina_lib/workflows/rows.py'),
                                            'retina_lib.workflows.rows.resnet_rows': ( 'workflows/rows.html#resnet_rows',
                                                                                       'retina_lib/workflows/rows.py'),
+                                           'retina_lib.workflows.rows.screening_note': ( 'workflows/rows.html#screening_note',
+                                                                                         'retina_lib/workflows/rows.py'),
                                            'retina_lib.workflows.rows.screening_rows': ( 'workflows/rows.html#screening_rows',
                                                                                          'retina_lib/workflows/rows.py'),
                                            'retina_lib.workflows.rows.stem_width': ( 'workflows/rows.html#stem_width',

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['SIZES', 'LARGER', 'METHODS', 'TRIO', 'named_network', 'mamba_rows', 'stem_width', 'baseline_rows', 'resnet_rows',
-           'medmamba_and_clear', 'on_each', 'method_rows', 'v2_rows', 'screening_rows', 'default_row']
+           'medmamba_and_clear', 'on_each', 'method_rows', 'v2_rows', 'screening_note', 'screening_rows', 'default_row']
 
 # %% ../../nbs/workflows/rows.ipynb #1c987d00
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -143,6 +143,15 @@ def v2_rows(
 def _own_share(config: RunConfig, own: Dataset, whole: Dataset) -> RunConfig:
     sites, all_sites = (data.split("train").table["source"].nunique() for data in (own, whole))
     return replace(config, steps=-(-config.steps * sites // all_sites))
+
+
+def screening_note(study: Study, benchmark: Benchmark) -> str:
+    """What a reader of those tables must know about the data and the schedule."""
+    short = (
+        " The schedule is short, and was tuned on MultiHeads alone. That holds back methods that "
+        "start slowly or assume negatives, most of all at a threshold of 0.5."
+    )
+    return benchmark.protocol.note + short * (study.profile == "small")
 
 
 def screening_rows(study: Study, benchmark: Benchmark, paper: str = "psscreen") -> dict[str, Row]:
