@@ -16,7 +16,7 @@ CPU = torch.device("cpu")
 @pytest.mark.parametrize("bias", [True, False])
 @pytest.mark.parametrize("shape", [(300, 256), (3, 100, 256), (2, 10, 15, 256), (256,)])
 def test_a_linear_layer_agrees_and_keeps_its_gradients(shape, bias, monkeypatch):
-    monkeypatch.setattr(shortcuts, "_ON_AMD", True)
+    monkeypatch.setattr(shortcuts, "_MKL_LAGS", True)
     torch.manual_seed(0)
     layer, x = nn.Linear(256, 512, bias), torch.randn(shape[::-1])
     x = x.permute(*range(x.ndim)[::-1])

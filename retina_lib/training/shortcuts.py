@@ -56,12 +56,13 @@ def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None = None, *rest: Any)
     return _by_tiles(x, weight, bias, rest[0][0]) if _in_float32(x, weight) else None
 
 # %% ../../nbs/training/shortcuts.ipynb #42bca097
-_ON_AMD = "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
+_CPU = torch.cpu.get_capabilities()
+_MKL_LAGS = "AMD" in _CPU.get("cpu_name", "") and _CPU.get("avx512_f", False)
 
 
 def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
     large = x.ndim > 1 and weight.ndim == 2 and x.numel() * len(weight) >= 2**24
-    suits = _ON_AMD and torch.backends.mkldnn.is_available() and not torch.is_grad_enabled()
+    suits = _MKL_LAGS and torch.backends.mkldnn.is_available() and not torch.is_grad_enabled()
     if not (large and suits and _in_float32(x, weight)):
         return None
     rows = x.flatten(0, -2).to_mkldnn()
