@@ -323,6 +323,11 @@ def test_doubtful_labels_are_refused(name, values, message):
         infer_tasks(pd.DataFrame({name: values}))
 
 
+def test_a_rare_occlusion_is_not_a_misspelling_of_a_common_one():
+    (task,) = infer_tasks(pd.DataFrame({"label": ["BRVO", "normal"] * 9 + ["CRVO", "BRAO"]}))
+    assert task.classes == ("BRAO", "BRVO", "CRVO", "normal")
+
+
 def test_other_columns_are_not_tasks():
     others = {
         "patient_sex": [0, 1] * 4,

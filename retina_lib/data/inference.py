@@ -27,6 +27,7 @@ _LABEL = re.compile(r"label|class|diagnos|disease|category|finding")
 _GRADED = re.compile(r"grade|grading|stage|severity|level")
 _NEGATIVE = re.compile(r"normal|healthy|controls?|negative|none|(no|non|not|without)(_.+)?")
 _RANK = re.compile(r"\d+|[ _]([a-z]|[ivx]+)$")  # what tells "stage II" from "stage III"
+_OCCLUSION = re.compile(r"[bch]r[av]o", re.IGNORECASE)  # BRVO, CRVO, CRAO: a letter apart
 _NUMERIC = re.compile(r"[-+<>]?[\d.,:/ eT+-]*\d ?(%|mm|µm|um|mmHg|dB|Z)?")
 
 
@@ -81,7 +82,7 @@ def _negative_first(name: str, counts: Counts) -> tuple[str, ...] | None:
 
 
 def _misspelling(counts: Counts) -> tuple[str, str] | None:
-    for rare in (text for text, n in counts.items() if n <= 3):
+    for rare in (text for text, n in counts.items() if n <= 3 and not _OCCLUSION.fullmatch(text)):
         common = {text.casefold(): text for text, n in counts.items() if n >= 3 * counts[rare]}
         for close in get_close_matches(rare.casefold(), common, n=1, cutoff=0.75):
             a, b = (_RANK.sub("", text) for text in (rare.casefold(), close))

@@ -26,7 +26,7 @@ def pseudo_label_quality(result: Result, tasks: Sequence[Task], tau: float = 0.9
     )
     columns = {
         "output": output_names(tasks),
-        "hidden positives": ill,
+        "hidden positives": ill.round().astype(int),
         "positive labels": true + false,
         "positive precision": 100 * ratio(true, true + false),
         "positive recall": 100 * ratio(true, ill),
