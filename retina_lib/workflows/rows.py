@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['SIZES', 'LARGER', 'METHODS', 'TRIO', 'named_network', 'mamba_rows', 'stem_width', 'baseline_rows', 'resnet_rows',
-           'medmamba_and_clear', 'on_each', 'method_rows', 'v2_rows', 'screening_note', 'screening_rows', 'default_row']
+           'medmamba_and_clear', 'on_each', 'method_rows', 'v2_rows', 'variants_note', 'screening_note',
+           'screening_rows', 'default_row']
 
 # %% ../../nbs/workflows/rows.ipynb #1c987d00
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -138,6 +139,16 @@ def v2_rows(
     """PSScreen V2 with some options changed in each row."""
     full = study.config("psscreen", "psscreen-v2", data)
     return {name: (full.with_options(**options), data) for name, options in changes.items()}
+
+
+def variants_note(study: Study, benchmark: Benchmark) -> str:
+    """What a reader must know before comparing those rows."""
+    luck = (
+        " At this scale, chance moves a run by several points. Rows trained from one seed in one "
+        "precision share their luck, so they can all fall below a row that has other runs. "
+        "**That does not show its setting to be the best.**"
+    )
+    return benchmark.protocol.note + luck * (study.profile == "small")
 
 # %% ../../nbs/workflows/rows.ipynb #6afa1737
 def _own_share(config: RunConfig, own: Dataset, whole: Dataset) -> RunConfig:
