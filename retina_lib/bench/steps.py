@@ -28,10 +28,8 @@ def time_config(
     config: RunConfig, device: torch.device, compiled: bool = False
 ) -> dict[str, float]:
     """Milliseconds for a training step and for inference, and a GPU's peak memory."""
-    kind, tasks = (
-        method_class(config.method),
-        SCREENING_TASKS if config.sampler == "balanced" else [DR_GRADE],
-    )
+    kind = method_class(config.method)
+    tasks = SCREENING_TASKS if config.sampler == "balanced" else [DR_GRADE]
     method = devices.place(
         kind(tasks, kind.parse(config.options), config.image_size, fetch=False), device
     )
@@ -51,10 +49,8 @@ def time_config(
         }
         if gpu:
             times["peak GiB"] = torch.cuda.max_memory_allocated(device) / 2**30
-        images, network = (
-            devices.as_images(pixels),
-            torch.compile(method.eval()) if compiled else method.eval(),
-        )
+        images = devices.as_images(pixels)
+        network = torch.compile(method.eval()) if compiled else method.eval()
         with torch.no_grad(), devices.computing(device, config.mixed_precision):
             return times | {
                 "inference ms": milliseconds(lambda: network(images), device, 3, 2 if gpu else 1)

@@ -120,10 +120,8 @@ class Benchmark:
 
     def _view(self, name: str, *parts: pd.DataFrame) -> Dataset:
         protocol, table = self.protocol, self.sources.table
-        test, scored = (
-            table[table["split"] == "test"],
-            [site for site in protocol.training if site.scored],
-        )
+        test = table[table["split"] == "test"]
+        scored = [site for site in protocol.training if site.scored]
         tests = [
             *(_knowing(_rows(test, site), site.tasks.split()) for site in scored),
             *(

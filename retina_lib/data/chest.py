@@ -65,10 +65,8 @@ def three_sites(data: Dataset) -> Dataset:
 def chest_open(root: Path, size: int) -> Dataset:
     """Three sites from the label table `chest/chestxray14`, or else from the official download."""
     if (prepared := root / "chest" / "chestxray14").exists():
-        table, name = (
-            read_labels(prepared).rename(columns={"no_finding": "normal"}),
-            "a sample of ChestX-ray14",
-        )
+        table = read_labels(prepared).rename(columns={"no_finding": "normal"})
+        name = "a sample of ChestX-ray14"
     else:
         table, name = official("chestxray14", root), "ChestX-ray14"
     if absent := [task.name for task in CHEST_TASKS if task.name not in table]:

@@ -44,10 +44,8 @@ class Design(NamedTuple):
 def count(design: Design) -> dict[str, float]:
     """Millions of parameters, their MiB in float32, and billions of multiply-adds for 16 images."""
     with torch.device("meta"):
-        networks, images = (
-            design.build(),
-            torch.zeros(BATCH, 3, design.image_size, design.image_size),
-        )
+        networks = design.build()
+        images = torch.zeros(BATCH, 3, design.image_size, design.image_size)
         with FlopCounterMode(display=False) as counter:
             for network in networks:
                 network(images)

@@ -132,12 +132,10 @@ def plot_confidence(table: pd.DataFrame, results: Mapping[str, Result]) -> Figur
     figure = Figure(figsize=(11, 5.5 + 0.2 * table["method"].nunique()), layout="constrained")
     upper, lower = figure.subfigures(2, squeeze=False, height_ratios=[3, 2])[:, 0]
     with sns.axes_style("whitegrid"):
-        top, bottom = (
-            upper.subplots(1, 3),
-            lower.subplots(1, values["method"].nunique(), sharex=True, sharey=True, squeeze=False)[
-                0
-            ],
-        )
+        top = upper.subplots(1, 3)
+        bottom = lower.subplots(
+            1, values["method"].nunique(), sharex=True, sharey=True, squeeze=False
+        )[0]
     draw_scores(top[:2], table)
     upper.legend(
         *top[0].get_legend_handles_labels(), loc="outside upper left", ncols=3, frameon=False

@@ -45,11 +45,9 @@ def confidence_analysis(data: Dataset, scaling: str) -> Analysis:
     """The test split's `CONFIDENCE` scores. `scaling` is "none", "temperature" or "full"."""
 
     def compute(method: Method) -> Findings:
-        (val, seen), (test, outputs), policy = (
-            _outputs(method, data, "val"),
-            _outputs(method, data, "test"),
-            Policy(),
-        )
+        val, seen = _outputs(method, data, "val")
+        test, outputs = _outputs(method, data, "test")
+        policy = Policy()
         for task, span, truth in zip(
             data.tasks, output_slices(data.tasks), val.labels.T, strict=True
         ):
@@ -144,10 +142,8 @@ def familiarity_analysis(data: Dataset, strangers: Dataset) -> Analysis:
         tinted = _repainted(
             strangers, (strangers.images() * ORANGE.astype(np.float16)).astype(np.uint8), "tinted"
         )
-        wrong, good = (
-            distances(strangers) | distances(tinted, ", tinted"),
-            np.concatenate(list(cameras.values())),
-        )
+        wrong = distances(strangers) | distances(tinted, ", tinted")
+        good = np.concatenate(list(cameras.values()))
         sheet = {
             (name, "kind", "turned away"): np.array([(own > limit).mean()])
             for name, own in (cameras | wrong).items()

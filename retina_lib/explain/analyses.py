@@ -145,11 +145,9 @@ def embedding_analysis(test: Dataset) -> Analysis:
 
 def doubt_findings(probabilities: np.ndarray, truth: np.ndarray, patients: np.ndarray) -> Findings:
     """Entropy against error, and the row of each of `CASES`, or −1 if there is none."""
-    entropy, right, weights = (
-        stats.entropy(probabilities, axis=1),
-        probabilities.argmax(1) == truth,
-        _weights(patients),
-    )
+    entropy = stats.entropy(probabilities, axis=1)
+    right = probabilities.argmax(1) == truth
+    weights = _weights(patients)
     share, sure = 100 * entropy / np.log(probabilities.shape[1]), entropy <= np.median(entropy)
     parts = {
         "entropy when right": np.where(right, share, np.nan),

@@ -177,10 +177,8 @@ def concept_patches(marked: MarkedSet, size: int, seed: int = 0) -> tuple[np.nda
             s[side:, side:] - s[side:, :-side] - s[:-side, side:] + s[:-side, :-side] for s in sums
         )
         inside = lit >= 0.98 * side**2
-        richest, free = (
-            inside & (area == (area * inside).max(initial=0)) & (area > 0),
-            inside & (area == 0),
-        )
+        richest = inside & (area == (area * inside).max(initial=0)) & (area > 0)
+        free = inside & (area == 0)
         if richest.any() and free.any():
             corner, others = rng.choice(np.argwhere(richest)), np.argwhere(free)
             corners = corner, others[np.square(others - corner).sum(1).argmin()]

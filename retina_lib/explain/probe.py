@@ -96,10 +96,8 @@ class Probe:
         """The target's score for this batch, with the map passing through `tap`."""
         require_known(target, targets(self.method.tasks), "target")
         module, name, channels_last = self.site
-        original, prefix = (
-            getattr(module, name),
-            getattr(getattr(self.method, "network", None), "num_prefix_tokens", 0),
-        )
+        original = getattr(module, name)
+        prefix = getattr(getattr(self.method, "network", None), "num_prefix_tokens", 0)
 
         def tapped(*args: Any, **kwargs: Any) -> Tensor:
             if not len(self._map):

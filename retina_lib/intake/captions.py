@@ -23,10 +23,8 @@ DATE = (
 _CLOCK = re.compile(
     rf"{DATE}(?:[ T,]*\d\d?:\d\d(?::\d\d)?)?|\d\d?:\d\d(?::\d\d)? ?(?:[AaPp][Mm]\b|{DATE})"
 )
-_MINUTES, _SECONDS = (
-    r"(?:min(?:ute)?s?\.?|m(?![a-z])|分钟?|['′’](?!['′’]))",
-    r"(?:s(?:ec(?:ond)?s?)?(?![a-z])|秒|[\"”]|['′’]{2})",
-)
+_MINUTES = r"(?:min(?:ute)?s?\.?|m(?![a-z])|分钟?|['′’](?!['′’]))"
+_SECONDS = r"(?:s(?:ec(?:ond)?s?)?(?![a-z])|秒|[\"”]|['′’]{2})"
 _TIME = re.compile(
     r"(?<![\d:.])(?:"
     r"(?:00?:)?(?P<m1>\d\d?) ?: ?(?P<s1>[0-5]\d(?:\.\d+)?)(?![\d:])"
@@ -159,10 +157,8 @@ def bind(
     )
     captions = []
     for box, near in zip(boxes, nearby, strict=True):
-        on, beside = (
-            read_caption([line for line in telling if box.holds(line.box)], terms),
-            read_caption(near, terms),
-        )
+        on = read_caption([line for line in telling if box.holds(line.box)], terms)
+        beside = read_caption(near, terms)
         caption = replace(on, eye="OU") if {on.eye, beside.eye} == {"OD", "OS"} else on
         eye, dye = (read_caption(_heading(box, found, page), terms) for found in (eyes, dyes))
         captions.append(caption.over(beside).over(Caption(eye.eye, dye.modality)))

@@ -191,10 +191,8 @@ def _deskewed(picture: Picture) -> Picture:
     if not angles or abs(angle := float(np.median(angles))) < 0.1:
         return picture
     height, width = grey.shape
-    turn, paper = (
-        cv2.getRotationMatrix2D((width / 2, height / 2), angle, 1),
-        (_white(grey) + 15,) * 3,
-    )
+    turn = cv2.getRotationMatrix2D((width / 2, height / 2), angle, 1)
+    paper = (_white(grey) + 15,) * 3
     return Picture(
         cv2.warpAffine(
             picture.pixels, turn, (width, height), flags=cv2.INTER_CUBIC, borderValue=paper

@@ -128,11 +128,9 @@ def run_trial(
 ) -> dict[str, Any]:
     """Make reports, pass them to `extract` (from `retina_lib.workflows`) and count the outcome."""
     totals: dict[str, Counter] = {}
-    identifiers, people, seconds = (
-        list[str](),
-        list[tuple[int, str]](),
-        {name: list[float]() for name in layouts},
-    )
+    identifiers = list[str]()
+    people = list[tuple[int, str]]()
+    seconds = {name: list[float]() for name in layouts}
     with TemporaryDirectory() as folder:
         vault = Vault(Path(folder, "dataset"))
         for turn in range(rounds):

@@ -40,10 +40,8 @@ class GatedHaC(nn.Module):
 
     def __init__(self, width: int, had_feat_dim: int = 16) -> None:
         super().__init__()
-        self.adapter, self.modulation = (
-            HyperAdapter(width, had_feat_dim, 4),
-            Modulation(had_feat_dim, width),
-        )
+        self.adapter = HyperAdapter(width, had_feat_dim, 4)
+        self.modulation = Modulation(had_feat_dim, width)
         self.gate = nn.Linear(had_feat_dim, width)
         nn.init.constant_(self.gate.bias, -4)
 

@@ -92,11 +92,9 @@ class CALDNR(Semantic):
 
     def extras(self, logits: Tensor, features: Tensor, targets: Tensor) -> dict[str, Tensor]:
         """The two terms, and the shares of the unknowns that were rejected and discovered."""
-        scores, unknown, assumed = (
-            self.queue.similarity(features.detach()),
-            targets == UNKNOWN,
-            targets.clamp(min=0),
-        )
+        scores = self.queue.similarity(features.detach())
+        unknown = targets == UNKNOWN
+        assumed = targets.clamp(min=0)
         positives, rest = self.means.update(scores, targets)
         upper = positives.maximum(self.floor)
         lower = (rest + upper) / 2

@@ -85,8 +85,6 @@ class Classifier(OneTask):
         if options.small_stem:
             if not hasattr(network, "maxpool"):
                 raise InputError(f"small_stem is for ResNets, not {options.backbone}.")
-            network.conv1, network.maxpool = (
-                nn.Conv2d(3, 64, 3, padding=1, bias=False),
-                nn.Identity(),
-            )
+            network.conv1 = nn.Conv2d(3, 64, 3, padding=1, bias=False)
+            network.maxpool = nn.Identity()
         self.network = network

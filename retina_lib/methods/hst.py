@@ -43,10 +43,8 @@ class HST(WithPrototypes, Transfer):
         self, within: Tensor, features: Tensor, targets: Tensor
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """The scores less the learned thresholds, with the two terms that HST adds."""
-        across, sign = (
-            self.prototypes.similarity(features),
-            (2 * targets - 1) * (targets != UNKNOWN),
-        )
+        across = self.prototypes.similarity(features)
+        sign = (2 * targets - 1) * (targets != UNKNOWN)
         margins = torch.stack([within, across.detach()]) - self.thresholds[:, None, None]
         fit = partial_bce(margins[0], targets) + partial_bce(margins[1], targets)
         return margins, {

@@ -52,10 +52,8 @@ class Semantic(Teacher):
 
     def groups(self) -> dict[str, Group]:
         """One group, in which all but the backbone is fresh."""
-        trained, old = (
-            [p for p in self.parameters() if p.requires_grad],
-            set(self.backbone.parameters()),
-        )
+        trained = [p for p in self.parameters() if p.requires_grad]
+        old = set(self.backbone.parameters())
         return {"model": Group(trained, [p for p in trained if p not in old])}
 
     def begin_step(self, progress: float) -> str:

@@ -65,10 +65,8 @@ class PatchMerging(nn.Module):
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.norm, self.reduction = (
-            nn.LayerNorm(4 * width),
-            nn.Linear(4 * width, 2 * width, bias=False),
-        )
+        self.norm = nn.LayerNorm(4 * width)
+        self.reduction = nn.Linear(4 * width, 2 * width, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
         """The merged map. A cell is read by columns."""

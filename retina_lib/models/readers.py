@@ -46,11 +46,9 @@ class Readers(nn.Module):
     ) -> None:
         super().__init__()
         owner = torch.arange(len(numbers)).repeat_interleave(torch.tensor(numbers))
-        self.neck, self.between, self.dropout = (
-            Standardised(width, members * hidden),
-            between,
-            nn.Dropout(0.2),
-        )
+        self.neck = Standardised(width, members * hidden)
+        self.between = between
+        self.dropout = nn.Dropout(0.2)
         self.queries = nn.Parameter(
             torch.randn(members, len(numbers), hidden) / (3 * hidden) ** 0.5
         )

@@ -19,11 +19,9 @@ def last_state(x: Tensor, steps: Tensor) -> Tensor:
     """The state after the last frame, starting from zero. A step of zero skips its frame."""
     exams, frames, scans, channels = x.shape
     safe = steps.clamp(min=1e-12)
-    A, bc, zero = (
-        -x.new_ones(scans, channels, 1),
-        x.new_ones(exams, frames, scans, 2, 1),
-        x.new_zeros(scans, channels),
-    )
+    A = -x.new_ones(scans, channels, 1)
+    bc = x.new_ones(exams, frames, scans, 2, 1)
+    zero = x.new_zeros(scans, channels)
     return scan(x * -torch.expm1(-safe) / safe, steps, A, bc, zero, zero, softplus=False)[:, -1]
 
 # %% ../../nbs/models/time_scan.ipynb #1a75b70a

@@ -79,10 +79,8 @@ class VMamba(nn.Module):
         self.layers = nn.Sequential(
             *(_stage(width, d_state, r.tolist(), after) for width, r, after in stages)
         )
-        self.classifier, self.late_norm = (
-            nn.ModuleDict({"norm": nn.LayerNorm(dims[-1])}),
-            ["classifier.norm"],
-        )
+        self.classifier = nn.ModuleDict({"norm": nn.LayerNorm(dims[-1])})
+        self.late_norm = ["classifier.norm"]
         self.num_features = self.head_hidden_size = dims[-1]
         self.feature_info = [
             {"num_chs": width, "reduction": 4 * 2**i, "module": f"layers.{i}.blocks"}

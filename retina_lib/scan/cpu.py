@@ -88,11 +88,9 @@ def _forward_job(
 ) -> None:
     x, delta, a, bc, skip, bias, order = inputs
     (K, L), (KX, E), N, chunks = order.shape, x.shape[2:], bc.shape[4], starts.shape[2]
-    w, h, decays = (
-        np.empty(END, np.float32),
-        np.empty(width * N, np.float32),
-        np.empty(N * LANES, np.float32),
-    )
+    w = np.empty(END, np.float32)
+    h = np.empty(width * N, np.float32)
+    decays = np.empty(N * LANES, np.float32)
     for k in range(K):
         h[:] = 0
         visits, own, shared = image * L + order[k], k * E + first, k % KX
@@ -186,10 +184,8 @@ def _backward_job(
         visits, own, shared = image * L + order[k], k * E + first, k % KX
         all_rows = (visits * K + k) * 2 * N
         for c in range(chunks - 1, -1, -1):
-            pixels, rows = (
-                visits[c * CHUNK : (c + 1) * CHUNK],
-                all_rows[c * CHUNK : (c + 1) * CHUNK],
-            )
+            pixels = visits[c * CHUNK : (c + 1) * CHUNK]
+            rows = all_rows[c * CHUNK : (c + 1) * CHUNK]
             _gather(w, delta, bias, soft, pixels, k, first, width)
             for t, pixel in enumerate(pixels):
                 for d in range(0, width, LANES):
@@ -284,10 +280,8 @@ def backward(
     x, delta, A, bc = inputs[:4]
     (batch, L, K, E), N = delta.shape, A.shape[2]
     gx, gdelta = A.new_empty(x.shape), A.new_empty(delta.shape)
-    gbc, ga = (
-        A.new_empty(batch, -(-E // SLAB), L * K * 2 * N),
-        A.new_zeros(batch, K, E // LANES, N, LANES),
-    )
+    gbc = A.new_empty(batch, -(-E // SLAB), L * K * 2 * N)
+    ga = A.new_zeros(batch, K, E // LANES, N, LANES)
     gskip, gbias = A.new_zeros(2, batch, K, E)
     others = [t.numpy(force=True) for t in (gy.float(), starts, gx, gdelta, gbc, ga, gskip, gbias)]
     _backward(*_arrays(*inputs), order.numpy(), softplus, *others)

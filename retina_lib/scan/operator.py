@@ -46,10 +46,8 @@ def _launch(name: str, inputs: list[Tensor], width: int, softplus: bool, *others
 
 
 def _room_for_states(delta: Tensor, A: Tensor, training: bool) -> Tensor:
-    (batch, L, K, E), every = (
-        delta.shape,
-        import_module(KERNELS[delta.device.type].module).NOTE_EVERY,
-    )
+    batch, L, K, E = delta.shape
+    every = import_module(KERNELS[delta.device.type].module).NOTE_EVERY
     return A.new_empty(
         batch, K, (L + every - 1) // every if training and every else 0, E * A.shape[2]
     )

@@ -59,10 +59,8 @@ def plain_scan(
     step = F.softplus(step, threshold=40) if softplus else step
     u = x.to(exact).expand_as(delta)
 
-    order, k = (
-        visiting_order(length, width, scans, x.device).T,
-        torch.arange(scans, device=x.device),
-    )
+    order = visiting_order(length, width, scans, x.device).T
+    k = torch.arange(scans, device=x.device)
     visited = [t[:, order, k].split(chunk, 1) for t in (u, step, *bc.to(exact).unbind(3))]
     h, outputs = u.new_zeros(batch, *A.shape), []
     for u_t, step_t, B, C in zip(*visited, strict=True):

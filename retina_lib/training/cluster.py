@@ -83,10 +83,8 @@ class Cluster(Checked):
             request: dict[str, Any] = self.resources(store.device, ray.cluster_resources())
             task, sharers = ray.remote(**request, max_retries=5)(_task), count_sharers(runs)
             arrays = {run.data.pixel_id: run.data.pixels for run in missing.values()}
-            sent, nothing = (
-                {name: ray.put(np.asarray(a)) for name, a in arrays.items()},
-                np.empty(0),
-            )
+            sent = {name: ray.put(np.asarray(a)) for name, a in arrays.items()}
+            nothing = np.empty(0)
             tasks = [
                 task.remote(
                     store,

@@ -29,10 +29,8 @@ _FOR_GRIDS = ("sizes", "networks", "stand_in")
 
 def _section(name: str, variant: str) -> dict[str, Any]:
     """A section's plain keys, replaced by those of one variant."""
-    values, prefixes = (
-        settings(name),
-        tuple(f"{each}." for each in _VARIANTS[name.partition(".")[0]]),
-    )
+    values = settings(name)
+    prefixes = tuple(f"{each}." for each in _VARIANTS[name.partition(".")[0]])
     own = {
         key.partition(".")[2]: value
         for key, value in values.items()

@@ -65,10 +65,8 @@ class Reading(NamedTuple):
 
 def read_task(policy: Policy, task: Task, probabilities: np.ndarray) -> Reading:
     """What a policy makes of one task's calibrated outputs."""
-    decisions, p = (
-        decide(probabilities, [task], policy.limits)[:, 0],
-        class_probabilities(probabilities, task),
-    )
+    decisions = decide(probabilities, [task], policy.limits)[:, 0]
+    p = class_probabilities(probabilities, task)
     sets = (
         conformal_sets(p, policy.floors[task.name], decisions)
         if task.name in policy.floors
@@ -185,11 +183,9 @@ def fit_policy(
     """The policy for a method's validation `outputs`, and by task what it does and promises."""
     policy, told = Policy(), dict[str, list[str]]()
     for task, span, labels in zip(val.tasks, output_slices(val.tasks), val.labels.T, strict=True):
-        own, raw, notes = (
-            val.only(task),
-            outputs[labels != UNKNOWN, span],
-            told.setdefault(task.name, list[str]()),
-        )
+        own = val.only(task)
+        raw = outputs[labels != UNKNOWN, span]
+        notes = told.setdefault(task.name, list[str]())
         if not (enough := _enough(own, np.arange(len(own)))):
             notes.append(
                 f"NO PROMISE and no calibration: no two classes have {MIN_PATIENTS} patients"

@@ -35,10 +35,8 @@ from .scores import MEAN, score_rows
 def _labelled(table: pd.DataFrame, model: Model) -> pd.DataFrame:
     """The rows that answer one of the model's tasks, in the model's spelling."""
     for task in (task for task in model.tasks if task.name in table):
-        spelling, text = (
-            {name.casefold(): name for name in task.classes},
-            table[task.name].astype("string"),
-        )
+        spelling = {name.casefold(): name for name in task.classes}
+        text = table[task.name].astype("string")
         table[task.name] = text.str.casefold().map(spelling).astype("string").fillna(text)
     known = (encode(table, model.tasks) != UNKNOWN).any(1)
     if not known.any():
@@ -89,10 +87,8 @@ def _task_sections(
     model: Model, data: Dataset, probabilities: np.ndarray, scores: pd.DataFrame
 ) -> dict[str, list[Block]]:
     sections: dict[str, list[Block]] = {}
-    decisions, sources = (
-        decide(probabilities, model.tasks, model.policy.limits),
-        ", ".join(data.table["source"].unique()),
-    )
+    decisions = decide(probabilities, model.tasks, model.policy.limits)
+    sources = ", ".join(data.table["source"].unique())
     unit = "exams" if model.by_exam else "images"
     origin = f" from {sources}" if drawable(sources, 100) else ""
     for task, span, truth, decided in zip(

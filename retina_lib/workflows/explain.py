@@ -51,19 +51,17 @@ def _files(paths: Paths, out: Path) -> list[Path]:
 
 def _batches(model: Model, files: list[Path]) -> Iterator[tuple[list[Prepared], np.ndarray]]:
     """Outcomes, and the pictures of those that have one."""
-    outcomes, side = (
-        iter(
-            tqdm(
-                prepare_many(files, model.preparation),
-                "Explaining",
-                len(files),
-                leave=False,
-                delay=1,
-                disable=None,
-            )
-        ),
-        model.image_size,
+    outcomes = iter(
+        tqdm(
+            prepare_many(files, model.preparation),
+            "Explaining",
+            len(files),
+            leave=False,
+            delay=1,
+            disable=None,
+        )
     )
+    side = model.image_size
     while batch := list(islice(outcomes, batch_size(model))):
         yield (
             batch,
@@ -123,10 +121,8 @@ def _draw(
     except BadImage as error:
         return [row | {"status": error.status}]
     for i, (target, grid) in enumerate(grids.items(), 1):
-        stem, heat = (
-            re.sub(r"[^\w-]", "_", f"{number:05}-{i}-{Path(each.name).stem[:30]}-{target[:25]}"),
-            frame.back(grid),
-        )
+        stem = re.sub(r"[^\w-]", "_", f"{number:05}-{i}-{Path(each.name).stem[:30]}-{target[:25]}")
+        heat = frame.back(grid)
         names = {"heatmap": f"gradcam/{stem}.png", "overlay": f"gradcam/{stem}.jpg"}
         for name, picture in zip(
             names.values(), [to_grey(heat), overlay(image, heat)], strict=True
@@ -177,10 +173,8 @@ def _tcav(
     known = targets(model.tasks)
     if target not in known and (target or len(known) > 1):
         raise InputError(f"TCAV needs one --target. Choose from: {', '.join(known)}.")
-    target, sets = (
-        target or known[0],
-        {str(folder): _files(folder, out) for folder in [against, *concepts]},
-    )
+    target = target or known[0]
+    sets = {str(folder): _files(folder, out) for folder in [against, *concepts]}
     if len(sets) <= len(concepts):
         raise InputError("A folder is named twice among --concept and --against. Name each once.")
     listed, gradients = _gather(
@@ -254,28 +248,21 @@ def _tsne(
         raise InputError(
             f"t-SNE takes up to {embedding.MOST:,} pictures, not {len(files):,}. Give a sample."
         )
-    task, known = (
-        model.tasks[names.index(target)],
-        _known_labels(labels, model.tasks[names.index(target)]) if labels else {},
-    )
+    task = model.tasks[names.index(target)]
+    known = _known_labels(labels, task) if labels else {}
 
     def ask(pixels: np.ndarray) -> np.ndarray:
-        decided = (
-            np.zeros(len(pixels))
-            if labels
-            else decide(model.probabilities(pixels), model.tasks, model.policy.limits)[
-                :, names.index(target)
-            ]
-        )
+        decided = np.zeros(len(pixels))
+        if not labels:
+            decisions = decide(model.probabilities(pixels), model.tasks, model.policy.limits)
+            decided = decisions[:, names.index(target)]
         return np.c_[decided, Probe(model.method, pixels).features()]
 
     table, answers = _gather(model, files, ask)
-    ok, features, classes, title = (
-        table["status"] == "ok",
-        answers[:, 1:],
-        answers[:, 0].astype(int),
-        "Not scored: no labels were given",
-    )
+    ok = table["status"] == "ok"
+    features = answers[:, 1:]
+    classes = answers[:, 0].astype(int)
+    title = "Not scored: no labels were given"
     scores = pd.DataFrame(columns=["task", "metric", "value", "images"])
     if labels:
         classes = np.array(

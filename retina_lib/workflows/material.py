@@ -135,10 +135,8 @@ def other_kinds(study: Study, size: int) -> Dataset:
     """Up to 30 test pictures from each OCT set and of chest X-rays, prepared as if of a fundus."""
     if study.profile == "smoke":
         return drawn("OCT", size).split("test")
-    places, parts = (
-        [place for place, _ in OCT_SETS.values()] + ["oct/kermany", "chest/chestxray14"],
-        [],
-    )
+    places = [place for place, _ in OCT_SETS.values()] + ["oct/kermany", "chest/chestxray14"]
+    parts = []
     for place in places:
         table = prepared_table(study.root, place, "some pictures of that kind").query(
             "split == 'test'"

@@ -248,11 +248,9 @@ def _read(folder: Path) -> Model:
             f"It has format {saved['format']}, and this release reads 1 and {MODEL_FORMAT}. "
             "Upgrade retina_lib."
         )
-    tasks, method, steps = (
-        [_task(**task) for task in saved["tasks"]],
-        saved["method"],
-        saved["preprocessing"],
-    )
+    tasks = [_task(**task) for task in saved["tasks"]]
+    method = saved["method"]
+    steps = saved["preprocessing"]
     preparation = Preparation(steps["size"], bool(steps["crop"]))
     keys = ["thresholds"] if saved["format"] == 1 else [each.name for each in fields(Policy)]
     policy = Policy(**{key: saved[key] for key in keys})

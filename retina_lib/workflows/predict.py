@@ -100,10 +100,8 @@ def prediction_table(
 
 def _image_predictions(model: Model, paths: Paths, keep_unfamiliar: bool) -> Iterator[pd.DataFrame]:
     outcomes = prepare_many(find_images(paths, everything=True), model.preparation)
-    size, width = (
-        pictures_per_batch(model.image_size, model.device),
-        len(output_names(model.tasks)) + 1,
-    )
+    size = pictures_per_batch(model.image_size, model.device)
+    width = len(output_names(model.tasks)) + 1
     while batch := list(islice(outcomes, min(size, 128))):
         pixels = [each.pixels for each in batch if each.pixels is not None]
         found = (
@@ -140,10 +138,8 @@ def _read_exams(
     model: Model, table: pd.DataFrame, faults: dict[int, Fault], skip_unreadable: bool
 ) -> pd.DataFrame:
     """The prediction table of some whole exams."""
-    heads, usable = (
-        table.drop_duplicates(NUMBER).set_index(NUMBER)[KEYS],
-        table[~table[NUMBER].isin(faults)],
-    )
+    heads = table.drop_duplicates(NUMBER).set_index(NUMBER)[KEYS]
+    usable = table[~table[NUMBER].isin(faults)]
     jobs = (
         (number, name)
         for number, file in zip(usable[NUMBER], usable["image"], strict=True)

@@ -49,10 +49,8 @@ def mamba_rows(
     study: Study, data: Dataset, label: str, method: str, paper: str = "clear", **options: Any
 ) -> dict[str, Row]:
     """One Mamba model in each size. `label` has {} where the size's letter goes."""
-    config, sizes = (
-        study.config(paper, method, data),
-        profile_settings(paper, study.profile)["sizes"],
-    )
+    config = study.config(paper, method, data)
+    sizes = profile_settings(paper, study.profile)["sizes"]
     return {
         label.format(size): (config.with_options(backbone=backbone, **options), data)
         if size in sizes
@@ -180,8 +178,6 @@ def screening_rows(study: Study, benchmark: Benchmark, paper: str = "psscreen") 
 def default_row(study: Study, smaller: bool = False) -> Training:
     """The default recipe on the benchmark. `smaller` is two thirds of its image size."""
     size = profile_settings("default", study.profile)["image_size"] * (2 if smaller else 3) // 3
-    data, changes = (
-        study.benchmark(max(size, 32)).partial(),
-        {"epochs": study.epochs} if study.epochs else {},
-    )
+    data = study.benchmark(max(size, 32)).partial()
+    changes = {"epochs": study.epochs} if study.epochs else {}
     return configure("default", study.profile, data, changes | {"image_size": size}), data

@@ -47,10 +47,8 @@ def _source_rows(
     data: Dataset, probabilities: np.ndarray, thresholds: Thresholds, replicates: int
 ) -> Iterator[dict]:
     source, known = data.table["source"].iloc[0], data.labels != UNKNOWN
-    sheet, decisions = (
-        score(data, probabilities, replicates, thresholds=thresholds),
-        decide(probabilities, data.tasks, thresholds),
-    )
+    sheet = score(data, probabilities, replicates, thresholds=thresholds)
+    decisions = decide(probabilities, data.tasks, thresholds)
     rows: list[dict] = []
 
     def row(

@@ -182,10 +182,8 @@ def train(
     say = (lambda _: None) if processes()[0] else say  # of several processes, the first speaks
     require_free(*(out / name for name in FILES), overwrite=overwrite)
     changes = dict(settings or {}) | ({} if steps is None else {"steps": steps})
-    crop, profile = (
-        changes.pop("crop", None),
-        profile or ("open" if where.type == "cuda" else "small"),
-    )
+    crop = changes.pop("crop", None)
+    profile = profile or ("open" if where.type == "cuda" else "small")
     if seed not in range(2**32) or crop not in (None, True, False):
         raise InputError(f"The seed must be from 0 to {2**32 - 1}, and crop true or false.")
     if not all(0 < share < 1 for share in (coverage, 0.5 if sensitivity is None else sensitivity)):
