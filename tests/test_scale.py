@@ -2,6 +2,7 @@ import json
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
@@ -11,8 +12,10 @@ from test_training import tiny
 from retina_lib.data.phantoms import grading_phantoms
 from retina_lib.data.tasks import to_targets
 from retina_lib.errors import InputError
+from retina_lib.training import devices
 from retina_lib.training.cluster import Cluster
-from retina_lib.training.compiling import compile_objectives, repays
+from retina_lib.training.compiling import compile_gradients, repays
+from retina_lib.training.step import Stepper
 from retina_lib.training.store import Run, RunStore, count_sharers
 from retina_lib.training.trainer import build_method, fit
 from retina_lib.workflows.cli import main
@@ -91,8 +94,9 @@ def test_a_grid_shares_the_cost_of_compiling(data, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["clear", "psscreen-v2"])
-def test_the_traced_objectives_give_the_plain_gradients(name, data):
-    images = torch.tensor(data.images()[:6]).permute(0, 3, 1, 2) / 255
+def test_a_step_traces_as_one_graph_with_the_plain_gradients(name, data, monkeypatch):
+    monkeypatch.setattr(devices, "Shortcuts", nullcontext)  # as on a GPU
+    config, pixels = tiny(name, mixed_precision=False), torch.tensor(data.images()[:6])
     targets, results, graphs = torch.tensor(to_targets(data.labels, data.tasks))[:6], [], []
 
     def backend(graph, inputs):
@@ -100,19 +104,12 @@ def test_the_traced_objectives_give_the_plain_gradients(name, data):
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
     for traced in (True, False):
-        method = build_method(tiny(name), data, 0)
+        method = build_method(config, data, 0)
         method.begin_step(0.9)
-        values = (compile_objectives(method, backend) if traced else method.objectives)(
-            images, targets
-        )
-        results.append(
-            [
-                torch.autograd.grad(values[key], own.parameters, retain_graph=True)
-                for key, own in method.groups().items()
-            ]
-        )
+        plain = Stepper(method, config, torch.device("cpu")).gradients
+        results.append((compile_gradients(plain, backend) if traced else plain)(pixels, targets))
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-3)
-    assert len(graphs) == 1 if name == "clear" else 1 < len(graphs) < 20
+    assert len(graphs) == 1
 
 
 @pytest.mark.gpu

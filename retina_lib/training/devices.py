@@ -57,6 +57,7 @@ def hardware(device: torch.device) -> str:
     )
 
 # %% ../../nbs/training/devices.ipynb #caf7713d
+@torch.compiler.assume_constant_result
 def has_bfloat16(device: torch.device) -> bool:
     """Whether mixed precision pays on this device."""
     if device.type == "cpu":

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, distributed
 
 from ..methods.base import Group, Method
-from .compiling import compile_objectives
+from .compiling import compile_gradients
 from .config import RunConfig
 from .devices import as_inputs, computing, processes
 
@@ -38,6 +38,13 @@ def _optimiser(group: Group, config: RunConfig, device: torch.device) -> torch.o
     ]
     kind = torch.optim.AdamW if config.optimiser == "adamw" else torch.optim.Adam
     return kind(parts, weight_decay=0 if own else config.weight_decay, fused=True, capturable=gpu)
+
+
+def _laid_out(gradient: Tensor | None, parameter: Tensor) -> Tensor | None:
+    """The gradient with its parameter's strides, which a fused optimiser needs."""
+    if gradient is None or gradient.stride() == parameter.stride():
+        return gradient
+    return torch.empty_like(parameter).copy_(gradient)
 
 
 def _average(gradients: list[Tensor]) -> None:
@@ -88,7 +95,7 @@ class Stepper:
     ) -> None:
         self.method, self.config, self.device, self.groups = method, config, device, method.groups()
         self.listeners: list[Any] = [m for m in method.modules() if hasattr(m, "begin_step")]
-        self.objectives = compile_objectives(method) if compiled else method.objectives
+        self.differentiate = compile_gradients(self.gradients) if compiled else self.gradients
         self.optimisers = {
             name: _optimiser(group, config, device) for name, group in self.groups.items()
         }
@@ -98,20 +105,34 @@ class Stepper:
             else None
         )
 
-    def _step(self, pixels: Tensor, targets: Tensor) -> dict[str, Tensor]:
+    def gradients(
+        self, pixels: Tensor, targets: Tensor
+    ) -> tuple[dict[str, Tensor], list[Tensor | None]]:
+        """A batch's scalars, and each group's gradients in turn. Unused parameters get None."""
         images = as_inputs(pixels, self.config.image_size, self.config.augmentation)
         with computing(self.device, self.config.mixed_precision):
-            values = self.objectives(images, targets)
+            values = self.method.objectives(images, targets)
+        gradients: list[Tensor | None] = []
         for remaining, (name, group) in enumerate(self.groups.items(), 1 - len(self.groups)):
-            values[name].backward(inputs=group.parameters, retain_graph=remaining < 0)
-            if processes()[1] > 1:
-                _average([p.grad for p in group.parameters if p.grad is not None])
+            own = torch.autograd.grad(
+                values[name], group.parameters, retain_graph=remaining < 0, allow_unused=True
+            )
+            gradients += [_laid_out(g, p) for g, p in zip(own, group.parameters, strict=True)]
+        return {name: value.detach().float() for name, value in values.items()}, gradients
+
+    def _step(self, pixels: Tensor, targets: Tensor) -> dict[str, Tensor]:
+        values, gradients = self.differentiate(pixels, targets)
+        if processes()[1] > 1:
+            _average([g for g in gradients if g is not None])
+        parameters = (p for group in self.groups.values() for p in group.parameters)
+        for parameter, gradient in zip(parameters, gradients, strict=True):
+            parameter.grad = gradient
         for optimiser in self.optimisers.values():
             optimiser.step()
             optimiser.zero_grad()
         with torch.no_grad():
             self.method.after_step()
-        return {name: value.detach().float() for name, value in values.items()}
+        return values
 
     def __call__(self, step: int, pixels: Tensor, targets: Tensor) -> dict[str, Tensor]:
         """Take step number `step` on uint8 pictures or clips. Its scalars stay on the device."""
