@@ -1,13 +1,11 @@
-# A CPU-only alternative to run.sh: conda env create -f environment.yml
+# An alternative to run.sh that brings its own Python: conda env create -f environment.yml
 name: retina_lib
 channels:
   - conda-forge
   - nodefaults
 dependencies:
-  - python=3.11
-  - pytorch-cpu=2.13
-  - torchvision=0.28
+  - python=3.14
   - pip
   - pip:
+      - -c constraints.txt
       - -e .[dev]
-      - triton==3.8.0; sys_platform == "linux"

@@ -6,19 +6,22 @@
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 venv=$root/.venv
+version=$(<"$root/.python-version")
 
-wanted=$(cat "$root/pyproject.toml" "$root/constraints.txt" - <<<"$root" | cksum)
+wanted=$(cat "$root/pyproject.toml" "$root/constraints.txt" - <<<"$root $version" | cksum)
 if [ "$(cat "$venv/installed" 2>/dev/null)" != "$wanted" ]; then
-    python=${PYTHON:-python3}
-    if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
-        echo "retina_lib needs Python 3.11 or newer. Name one in PYTHON." >&2
+    python=${PYTHON:-python$version}
+    if [[ $("$python" -V 2>/dev/null) != "Python $version."* ]]; then
+        echo "retina_lib needs Python $version, which $python is not. Name one in PYTHON, or use environment.yml." >&2
         exit 1
     fi
     echo "Installing into $venv (about 7 GB, a few minutes) ..." >&2
+    # An environment that another version of Python made cannot be brought up to date.
+    [ -d "$venv/lib/python$version" ] || "$python" -m venv --clear --without-pip "$venv"
     "$python" -m venv "$venv"
     "$venv/bin/python" -m pip install -q --no-compile -c "$root/constraints.txt" -e "$root[dev]"
     # pip would compile on one core, and much that we never import. It ignores failures too.
-    "$venv/bin/python" -m compileall -qq -j0 -x '/site-packages/.*/tests/' "$venv/lib" || true
+    "$venv/bin/python" -W ignore -m compileall -qq -j0 -x '/site-packages/.*/tests/' "$venv/lib" || true
     echo "$wanted" >"$venv/installed"
 fi
 export PATH=$venv/bin:$PATH

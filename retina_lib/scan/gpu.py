@@ -193,6 +193,7 @@ def _walk_back(
 
 # %% ../../nbs/scan/gpu.ipynb #9301796f
 NOTE_EVERY = 0  # no states pass from the forward to the backward pass
+_LAUNCH = {"num_warps": 1, "enable_fp_fusion": True}  # a product and a sum are one instruction
 
 
 def forward(inputs: list[Tensor], order: Tensor, softplus: bool, _: Tensor) -> Tensor:
@@ -203,7 +204,7 @@ def forward(inputs: list[Tensor], order: Tensor, softplus: bool, _: Tensor) -> T
     with torch.cuda.device_of(x):
         grid, sizes = (batch * K * triton.cdiv(E, LANES.value),), (L, K, x.shape[2], E, A.shape[2])
         _walk[grid](
-            x, delta, A, bc.float(), skip, bias, order, y, *sizes, softplus, False, num_warps=1
+            x, delta, A, bc.float(), skip, bias, order, y, *sizes, softplus, False, **_LAUNCH
         )
     return y.sum_to_size(x.shape)
 
@@ -224,9 +225,9 @@ def backward(
     gskip_bias = A.new_empty(batch, K, blocks, 2, lanes)
     with torch.cuda.device_of(x):
         grid = (batch * K * blocks,)
-        _walk[grid](*inputs, order, starts, *sizes, True, num_warps=1)
+        _walk[grid](*inputs, order, starts, *sizes, True, **_LAUNCH)
         _walk_back[grid](
-            *inputs, order, starts, gy, gx, gdelta, gbc, carry, gskip_bias, *sizes, num_warps=1
+            *inputs, order, starts, gy, gx, gdelta, gbc, carry, gskip_bias, *sizes, **_LAUNCH
         )
     gA = carry[:, :, :, 1].sum(0).transpose(2, 3).reshape(K, -1, N)[:, :E]
     gskip, gbias = (part.sum(0).view(K, -1)[:, :E] for part in gskip_bias.unbind(3))

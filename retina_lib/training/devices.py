@@ -11,7 +11,7 @@ import os
 import platform
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
-from itertools import groupby, islice
+from itertools import batched, groupby
 from pathlib import Path
 
 import numpy as np
@@ -136,11 +136,11 @@ def infer_exams(
     mixed: bool = False,
 ) -> Iterator[tuple[int, Tensor]]:
     """Each exam's number and probabilities, from pairs of a number and a uint8 picture in order."""
-    stream, size = iter(frames), pictures_per_batch(method.image_size, device)
+    size = pictures_per_batch(method.image_size, device)
     method.eval()
 
     def vectors() -> Iterator[tuple[int, Tensor]]:
-        while batch := list(islice(stream, size)):
+        for batch in batched(frames, size):
             numbers, pixels = zip(*batch, strict=True)
             yield from zip(
                 numbers,

@@ -9,7 +9,7 @@ __all__ = ['OUTPUTS', 'explain']
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from itertools import islice
+from itertools import batched
 from pathlib import Path
 from typing import Any
 
@@ -49,20 +49,12 @@ def _files(paths: Paths, out: Path) -> list[Path]:
     return files
 
 
-def _batches(model: Model, files: list[Path]) -> Iterator[tuple[list[Prepared], np.ndarray]]:
+def _batches(model: Model, files: list[Path]) -> Iterator[tuple[tuple[Prepared, ...], np.ndarray]]:
     """Outcomes, and the pictures of those that have one."""
-    outcomes = iter(
-        tqdm(
-            prepare_many(files, model.preparation),
-            "Explaining",
-            len(files),
-            leave=False,
-            delay=1,
-            disable=None,
-        )
-    )
+    prepared = prepare_many(files, model.preparation)
+    outcomes = tqdm(prepared, "Explaining", len(files), leave=False, delay=1, disable=None)
     side = model.image_size
-    while batch := list(islice(outcomes, batch_size(model))):
+    for batch in batched(outcomes, batch_size(model)):
         yield (
             batch,
             np.array([each.pixels for each in batch if each.pixels is not None], np.uint8).reshape(

@@ -9,7 +9,7 @@ __all__ = ['UNFAMILIAR', 'prediction_table', 'predictions', 'predict']
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from itertools import batched
 from pathlib import Path
 from typing import Any
 
@@ -102,7 +102,7 @@ def _image_predictions(model: Model, paths: Paths, keep_unfamiliar: bool) -> Ite
     outcomes = prepare_many(find_images(paths, everything=True), model.preparation)
     size = pictures_per_batch(model.image_size, model.device)
     width = len(output_names(model.tasks)) + 1
-    while batch := list(islice(outcomes, min(size, 128))):
+    for batch in batched(outcomes, min(size, 128)):
         pixels = [each.pixels for each in batch if each.pixels is not None]
         found = (
             infer(model, np.stack(pixels), model.device, ask=model.survey).cpu().numpy()
