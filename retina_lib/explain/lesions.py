@@ -180,7 +180,8 @@ def concept_patches(marked: MarkedSet, size: int, seed: int = 0) -> tuple[np.nda
         richest = inside & (area == (area * inside).max(initial=0)) & (area > 0)
         free = inside & (area == 0)
         if richest.any() and free.any():
-            corner, others = rng.choice(np.argwhere(richest)), np.argwhere(free)
+            candidates, others = np.argwhere(richest), np.argwhere(free)
+            corner = candidates[rng.choice(len(candidates))]
             corners = corner, others[np.square(others - corner).sum(1).argmin()]
             pairs.append([_resized(image[y : y + side, x : x + side], size) for y, x in corners])
     patches = np.array(pairs, np.uint8).reshape(-1, 2, size, size, 3)

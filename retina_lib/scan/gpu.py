@@ -69,8 +69,9 @@ def _walk(
             h = new
             ys += (tl.sum(y, 1) + skip * xs[t],)
         if not STATES:
+            left = L - c * CHUNK + 0 * lane  # Triton's interpreter takes no scalar mask
             for t in tl.static_range(CHUNK):
-                tl.store(OUT + row + ps[t] * (K * E), ys[t], mask=c * CHUNK + t < L)
+                tl.store(OUT + row + ps[t] * (K * E), ys[t], mask=t < left)
 
 # %% ../../nbs/scan/gpu.ipynb #5a19252f
 @triton.jit
@@ -153,6 +154,7 @@ def _walk_back(
 
     for c in range(chunks - 1, -1, -1):
         ps, xs, steps, gys, gdrives, gsteps = (), (), (), (), (), ()
+        left = tl.where(real, L - c * CHUNK, 0)
         for t in tl.static_range(CHUNK):
             ps += (tl.load(ORDER + k * L + tl.minimum(c * CHUNK + t, L - 1)),)
             xs += (tl.load(X + shared + ps[t] * (KX * E)).to(tl.float32),)
@@ -160,7 +162,7 @@ def _walk_back(
                 _step(tl.load(DELTA + row + ps[t] * (K * E)).to(tl.float32) + bias, SOFTPLUS),
             )
             gy = tl.load(GY + shared + ps[t] * (KX * E)).to(tl.float32)
-            gys += (tl.where(real & (c * CHUNK + t < L), gy, 0),)
+            gys += (tl.where(t < left, gy, 0),)
             gdrives += (tl.zeros([LANES], tl.float32),)
             gsteps += (tl.zeros([LANES], tl.float32),)
 
@@ -185,7 +187,7 @@ def _walk_back(
             if SOFTPLUS:
                 gdelta *= _slope(steps[t])
             gskip, gbias = gskip + gys[t] * xs[t], gbias + gdelta
-            inside = real & (c * CHUNK + t < L)
+            inside = t < left
             tl.store(GX + row + ps[t] * (K * E), gdrives[t] * steps[t] + gys[t] * skip, mask=inside)
             tl.store(GDELTA + row + ps[t] * (K * E), gdelta, mask=inside)
     tl.store(GSKIP_BIAS + program * 2 * LANES + lane, gskip)

@@ -123,7 +123,7 @@ def _shows_fundus(image: np.ndarray) -> bool:
     )
     radius = np.hypot(*np.meshgrid(*[np.linspace(-1, 1, 32)] * 2))
     corners = lit[np.ix_([0, -1], [0, -1])]
-    return red > 1.2 * blue + 5 or (lit[radius < 0.9].mean() > 0.95 and not corners.any())
+    return bool(red > 1.2 * blue + 5 or (lit[radius < 0.9].mean() > 0.95 and not corners.any()))
 
 
 def wants_crop(images: pd.Series) -> bool:
