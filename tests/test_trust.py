@@ -235,6 +235,18 @@ def test_an_interrupted_pass_resumes(frozen, monkeypatch):
     assert sum(calls) == len(data) - len(data.split("val"))
 
 
+def test_a_changed_collection_encodes_only_its_new_pictures(frozen, monkeypatch):
+    method, data = frozen
+    features.encoded(method, data.where(np.arange(len(data)) >= 3), CPU)
+    pixels = data.pixels[::-1].copy()
+    pixels[0, 0, 0] += 1
+    encode, calls = method.encode, []
+    monkeypatch.setattr(method, "encode", lambda x: calls.append(len(x)) or encode(x))
+    found = features.encoded(method, replace(data, pixels=pixels, pixel_id="grown"), CPU).pixels
+    np.testing.assert_allclose(found, encode(torch.tensor(pixels).movedim(3, 1) / 255), atol=5e-3)
+    assert sum(calls) == 1 + 1 + 3  # one to learn the shape, the changed one, the three left out
+
+
 def test_the_cache_is_bounded_and_a_full_disk_is_named(frozen, monkeypatch):
     method, data = frozen
     sets = [replace(data, pixel_id=name) for name in "abcd"]

@@ -28,22 +28,17 @@ from .devices import infer
 from .tuning import steady
 
 # %% ../../nbs/training/features.ipynb #82a24c6c
-FEATURES_FORMAT, KEPT_BYTES = 1, 20 * 10**9
+FEATURES_FORMAT, KEPT_BYTES = 2, 20 * 10**9
 
 
 def feature_folder(method: Any, data: Dataset) -> Path:
     """Where this method's features of these pictures are kept."""
-    identity = [
-        FEATURES_FORMAT,
-        data.pixel_id,
-        data.pixels.shape,
-        method.image_size,
-        method.options.stages,
-    ]
+    identity = [FEATURES_FORMAT, data.pixels.shape[1:], method.image_size, method.options.stages]
     digest = hashlib.sha256(repr(identity).encode())
     for weight in method.backbone.state_dict().values():
         digest.update(weight.contiguous().numpy())
-    return cache_dir() / "features" / digest.hexdigest()[:24]
+    pictures = hashlib.sha256(repr([data.pixel_id, len(data.pixels)]).encode())
+    return cache_dir() / "features" / f"{digest.hexdigest()[:24]}-{pictures.hexdigest()[:24]}"
 
 
 def _make_room(folder: Path) -> None:
@@ -62,21 +57,37 @@ def _open(folder: Path, shape: tuple[int, ...]) -> np.memmap:
     (folder / "done.npy").unlink(missing_ok=True)
     return open_memmap(folder / "features.npy", "w+", np.float16, shape)
 
+# %% ../../nbs/training/features.ipynb #4b2ebb3b
+def _elsewhere(folder: Path) -> dict[bytes, np.ndarray]:
+    """By a picture's hash, its features in the same backbone's other sets that are not in use."""
+    known: dict[bytes, np.ndarray] = {}
+    for other in sorted(set(folder.parent.glob(f"{folder.name.partition('-')[0]}-*/")) - {folder}):
+        with suppress(Timeout, FileNotFoundError), FileLock(other.with_suffix(".lock"), timeout=0):
+            rows = np.asarray(np.load(other / "features.npy", "r"))
+            known.update(zip(np.load(other / "done.npy").tolist(), rows, strict=True))
+    return known
+
 # %% ../../nbs/training/features.ipynb #aef93342
 def _fill(method: Method, data: Dataset, folder: Path, device: torch.device) -> None:
-    def encode(rows: np.ndarray) -> np.ndarray:
-        return infer(method, data.pixels[rows], device, ask=method.encode).half().numpy()
-
     flags, file = folder / "done.npy", folder / "features.npy"
     resumed = flags.exists() and file.exists()
-    done = np.load(flags) if resumed else np.zeros(len(data.pixels), bool)
+    done = np.load(flags) if resumed else np.zeros(len(data.pixels), "S32")
     wanted = np.unique(data.table.index)
-    if not len(missing := wanted[~done[wanted]]):
+    if not len(missing := wanted[done[wanted] == b""]):
         return
+    known = _elsewhere(folder)
+
+    def encode(rows: np.ndarray) -> tuple[list[bytes], np.ndarray]:
+        pixels = np.ascontiguousarray(data.pixels[rows])
+        names = [hashlib.sha256(picture).hexdigest()[:32].encode() for picture in pixels]
+        new = [i for i, name in enumerate(names) if name not in known]
+        found = iter(infer(method, pixels[new], device, ask=method.encode).numpy() if new else [])
+        return names, np.array([known[n] if n in known else next(found) for n in names], np.float16)
+
     features = (
         np.load(file, "r+")
         if resumed
-        else _open(folder, (len(done), *encode(missing[:1]).shape[1:]))
+        else _open(folder, (len(done), *encode(missing[:1])[1].shape[1:]))
     )
     if (needed := len(missing) * features[0].nbytes) > shutil.disk_usage(folder).free:
         raise InputError(
@@ -84,18 +95,13 @@ def _fill(method: Method, data: Dataset, folder: Path, device: torch.device) -> 
             f"{folder.parent}. Free some space, set RETINA_CACHE, or use --recipe resnet."
         )
     size = max(1, 2**18 // method.image_size**2)
-    with (
-        progress_bar(
-            "reading pictures" if len(missing) > 50 * size else None, 0, len(missing), "picture"
-        ) as bar,
-        steady(),
-    ):
+    label = "reading pictures" if len(missing) > 50 * size else None
+    with progress_bar(label, 0, len(missing), "picture") as bar, steady():
         for part in np.array_split(missing, -(-len(missing) // (32 * size))):
             for rows in np.array_split(part, -(-len(part) // size)):
-                features[rows] = encode(rows)
+                done[rows], features[rows] = encode(rows)
                 bar.update(len(rows))
             features.flush()
-            done[part] = True
             with atomic(flags) as partial, partial.open("wb") as stream:
                 np.save(stream, done)
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import pandas as pd
 
 from ..data.audit import Report, audit
-from ..data.cache import load_dataset
+from ..data.cache import Unreadable, load_dataset
 from ..data.columns import RESERVED
 from ..data.dataset import Dataset
 from ..data.inference import infer_tasks
@@ -71,7 +71,7 @@ def load_pictures(
     """`load_dataset`, whose refusal also names the option that skips unreadable files."""
     try:
         return load_dataset(table, tasks, preparation, "the data", skip_unreadable=skip_unreadable)
-    except InputError as error:
-        if skip_unreadable or "cannot be read" not in str(error):
+    except Unreadable as error:
+        if skip_unreadable:
             raise
         raise InputError(f"{error}\n--skip-unreadable leaves them out.") from None

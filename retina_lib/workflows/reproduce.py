@@ -79,7 +79,7 @@ def _through_papermill(notebook: Path, executed: Path, parameters: dict[str, Any
                 extra_arguments=["--IPKernelApp.log_level=ERROR"],
             )
     except papermill.PapermillExecutionError as error:
-        if error.ename in ("InputError", "Diverged", "Unavailable"):
+        if error.ename in ("InputError", "Diverged", "Unreadable", "Unavailable"):
             raise (Unavailable if error.ename == "Unavailable" else InputError)(
                 error.evalue
             ) from None
