@@ -7,6 +7,7 @@ __all__ = ['NEEDS_DATA', 'experiments', 'describe', 'run_notebooks', 'reproduce'
 
 # %% ../../nbs/workflows/reproduce.ipynb #4a22921a
 import json
+import logging
 import os
 import re
 import sys
@@ -83,6 +84,9 @@ def _through_papermill(notebook: Path, executed: Path, parameters: dict[str, Any
             raise (Unavailable if error.ename == "Unavailable" else InputError)(
                 error.evalue
             ) from None
+        raise
+    except KeyboardInterrupt:
+        logging.getLogger("asyncio").disabled = True  # it would print the abandoned cell at exit
         raise
     except DeadKernelError:
         raise InputError(
