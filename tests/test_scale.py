@@ -1,4 +1,5 @@
 import json
+import shutil
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ from test_training import tiny
 from retina_lib.data.phantoms import grading_phantoms
 from retina_lib.data.tasks import to_targets
 from retina_lib.errors import InputError
+from retina_lib.models.decoupling import DecouplingHead
 from retina_lib.training import devices
 from retina_lib.training.cluster import Cluster
 from retina_lib.training.compiling import compile_gradients, repays
@@ -110,6 +112,14 @@ def test_a_step_traces_as_one_graph_with_the_plain_gradients(name, data, monkeyp
         results.append((compile_gradients(plain, backend) if traced else plain)(pixels, targets))
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-3)
     assert len(graphs) == 1
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
+def test_compiled_pooling_of_an_odd_map_has_the_plain_gradient():
+    pool, x = DecouplingHead(1, torch.eye(2), 4, 4).pool, torch.ones(1, 1, 3, 3, requires_grad=True)
+    (found,) = compile_gradients(lambda x: torch.autograd.grad(pool(x).sum(), x))(x)
+    share = torch.tensor([0.5, 0.5, 1])
+    torch.testing.assert_close(found[0, 0], share[:, None] * share)
 
 
 @pytest.mark.gpu

@@ -77,7 +77,9 @@ class DecouplingHead(nn.Module):
         pool: bool = True,
     ) -> None:
         super().__init__()
-        self.pool = nn.AvgPool2d(2, ceil_mode=True) if pool else nn.Identity()
+        # Nothing is padded, but without this flag torch.compile gets odd maps' gradients wrong.
+        halve = nn.AvgPool2d(2, ceil_mode=True, count_include_pad=False)
+        self.pool = halve if pool else nn.Identity()
         self.neck = nn.Conv2d(channels, neck_width, 1, bias=False)
         self.norm = nn.BatchNorm2d(neck_width)
         self.decoupling = Decoupling(neck_width, text, attention_width)
