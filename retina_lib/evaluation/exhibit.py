@@ -74,6 +74,24 @@ def _machines(facts: Sequence[Mapping[str, Any]]) -> str:
     return "; ".join(f"{name}, in {' or '.join(sorted(set(own)))}" for name, own in groups.items())
 
 # %% ../../nbs/evaluation/exhibit.ipynb #52142024
+def _is_network(facts: dict) -> bool:
+    return "backbone" in facts["config"]["options"]
+
+
+def _seeds(rows: list[set[int]]) -> str:
+    """The rows' seeds, and how many rows lack some.
+
+    >>> _seeds([{0, 1, 2}, {0}, {0}])
+    'Seeds 0, 1, 2, but one seed in 2 of 3 rows'
+    """
+    seeds = sorted(set().union(*rows))
+    text = f"Seed{'s' * (len(seeds) > 1)} {_listed(seeds)}"
+    if not (short := [len(own) for own in rows if len(own) < len(seeds)]):
+        return text
+    fewer = "one seed" if max(short) == 1 else "fewer"
+    return f"{text}, but {fewer} in {len(short)} of {len(rows)} rows"
+
+
 def caption(results: Mapping[str, Result]) -> str:
     """The data, scale, seeds and hardware behind these results."""
     facts = [r.facts for result in results.values() for r in result.records]
@@ -85,14 +103,13 @@ def caption(results: Mapping[str, Result]) -> str:
         )
     )
     text = f"{'SYNTHETIC data: ' * first['synthetic']}{datasets}."
-    if not (trained := [f for f in facts if "backbone" in f["config"]["options"]]):
+    if not (trained := [f for f in facts if _is_network(f)]):
         return f"{text} No network was trained."
-    seeds = sorted({f["seed"] for f in trained})
-    return (
-        f"{text} {_scales([f['config'] for f in trained])}. "
-        f"Seed{'s' * (len(seeds) > 1)} {_listed(seeds)}. "
-        f"Trained on {_machines(trained)}."
-    )
+    scales = _scales([f["config"] for f in trained])
+    rows = [
+        {r.facts["seed"] for r in own.records if _is_network(r.facts)} for own in results.values()
+    ]
+    return f"{text} {scales}. {_seeds([*filter(None, rows)])}. Trained on {_machines(trained)}."
 
 # %% ../../nbs/evaluation/exhibit.ipynb #fa15c943
 def _with_notes(table: pd.DataFrame) -> list[Block]:
