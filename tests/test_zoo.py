@@ -1,6 +1,7 @@
 """The papers' networks build, and the plug-ins are found or reported."""
 
 import sys
+from importlib.util import find_spec
 from types import SimpleNamespace
 
 import pytest
@@ -11,7 +12,7 @@ from retina_lib.data.tasks import DR_GRADE
 from retina_lib.errors import InputError, Unavailable
 from retina_lib.methods.classifier import Classifier, ClassifierOptions
 from retina_lib.models.backbones import Backbone
-from retina_lib.models.plugins import PLUGINS
+from retina_lib.models.plugins import PLUGINS, Plugin, create_plugin
 from retina_lib.models.zoo import NETWORKS
 
 
@@ -61,3 +62,25 @@ def test_a_plugin_is_used_only_when_installed(name, monkeypatch):
         classifier(name, architecture={"depth": 1})
     with pytest.raises(InputError, match="declares no stages"):
         Backbone(name, False, 224)
+
+
+@pytest.mark.skipif(not find_spec("mambavision"), reason="MambaVision is not installed")
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_mambavision_runs_on_our_scan():
+    method = classifier("mamba_vision_T", 64)
+    method(torch.rand(2, 3, 64, 64))[:, 0].sum().backward()
+    decays = [p.grad for name, p in method.named_parameters() if name.endswith("A_log")]
+    assert decays and all(grad.isfinite().all() for grad in decays) and decays[0].any()
+
+
+def test_a_plugin_gets_our_scan_and_nothing_else_does(tmp_path, monkeypatch):
+    source = "from mamba_ssm.ops.selective_scan_interface import selective_scan_fn as build\n"
+    (tmp_path / "scanning.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(PLUGINS, "scanning", Plugin("scanning", "build", "build", ""))
+    monkeypatch.delitem(sys.modules, "mamba_ssm.ops.selective_scan_interface", raising=False)
+    ones = torch.ones(1, 1, 4)
+    inputs = {"u": ones, "delta": ones, "A": torch.zeros(1, 1), "B": ones, "C": ones}
+    sums = create_plugin("scanning", False, **inputs, z=None, return_last_state=None)
+    assert sums.flatten().tolist() == [1, 2, 3, 4]
+    assert "mamba_ssm.ops.selective_scan_interface" not in sys.modules

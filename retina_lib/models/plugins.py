@@ -6,12 +6,15 @@
 __all__ = ['PLUGINS', 'Plugin', 'create_plugin']
 
 # %% ../../nbs/models/plugins.ipynb #e550b9ca
+import sys
 from importlib import import_module
+from types import ModuleType
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from ..errors import InputError, Unavailable
+from ..scan.operator import selective_scan
 
 # %% ../../nbs/models/plugins.ipynb #a343e86b
 class Plugin(NamedTuple):
@@ -24,9 +27,8 @@ class Plugin(NamedTuple):
 
 
 _MAMBA = (
-    "Run `pip install mamba-ssm einops` and `pip install --no-deps mambavision`. "
-    "It needs an NVIDIA GPU, and its licence is non-commercial: "
-    "see https://github.com/NVlabs/MambaVision."
+    "Run `pip install --no-deps mambavision einops`. "
+    "Its licence is non-commercial: see https://github.com/NVlabs/MambaVision."
 )
 _CLONE = (
     "Clone https://github.com/Omid-Nejati/{}, install {}, and put its folder first on PYTHONPATH."
@@ -44,6 +46,21 @@ PLUGINS = {
     **{f"medvit_v2_{size}": Plugin("MedViT", f"MedViT_{size}", "GFP", _V2) for size in _SIZES},
 }
 
+# %% ../../nbs/models/plugins.ipynb #5b0fc0d6
+def _scan_fn(*args: Tensor, z: None, return_last_state: None, **kwargs: Any) -> Tensor:
+    return selective_scan(*args, **kwargs)
+
+
+def _with_our_scan(name: str) -> ModuleType:
+    ours = ModuleType(theirs := "mamba_ssm.ops.selective_scan_interface")
+    vars(ours)["selective_scan_fn"] = _scan_fn
+    sys.modules.setdefault(theirs, ours)
+    try:
+        return import_module(name)
+    finally:
+        if sys.modules[theirs] is ours:
+            del sys.modules[theirs]
+
 # %% ../../nbs/models/plugins.ipynb #88eaf6d8
 def create_plugin(name: str, pretrained: bool, **kwargs: Any) -> nn.Module:
     """One of `PLUGINS` with random weights, as CLEAR-Mamba's tables train them."""
@@ -51,7 +68,7 @@ def create_plugin(name: str, pretrained: bool, **kwargs: Any) -> nn.Module:
     if pretrained:
         raise Unavailable(f"{name} is offered without pretrained weights. Set pretrained to false.")
     try:
-        module = import_module(plugin.module)
+        module = _with_our_scan(plugin.module)
     except ImportError as error:
         raise Unavailable(f"{name} is not installed ({error}). {plugin.remedy}") from error
     if not (hasattr(module, plugin.mark) and hasattr(module, plugin.constructor)):
