@@ -173,6 +173,16 @@ def test_the_open_profile_has_every_size_at_the_papers_settings(real_data):
     }
 
 
+def test_a_cpu_trains_a_costly_row_only_by_name(tmp_path):
+    study = Study(out=str(tmp_path), device="cpu")
+    data = study.grading_data()
+    grid = mamba_rows(study, data, "{}", "classifier")
+    statuses = [result.status for result in study.run(grid).values()]
+    assert statuses == ["synthetic", *["not run: left to a GPU"] * 2]
+    Study(out=str(tmp_path), device="cpu", only="S").run(grid)
+    assert [name for name, result in study.run(grid).items() if result.seeds] == ["T", "S"]
+
+
 def test_the_open_benchmark_shows_each_site_only_its_labels(real_data):
     data = load_benchmark(OPEN, real_data, 128).partial()
     train, test = data.split("train"), data.split("test")

@@ -19,11 +19,10 @@ from retina_lib.errors import InputError
 from retina_lib.evaluation.claims import CLAIMS
 from retina_lib.evaluation.summary import summary, write_summary
 from retina_lib.evaluation.tables import published
-from retina_lib.evaluation.verdicts import JUDGED, Claim, judge
+from retina_lib.evaluation.verdicts import COSTLY, JUDGED, Claim, judge
 from retina_lib.workflows import reproduce
 from retina_lib.workflows.cli import main
 from retina_lib.workflows.render import _hashing, check
-from retina_lib.workflows.rows import LARGER
 
 RESULTS = Path(__file__).parent.parent / "results"
 EVERY_CLAIM = [claim for claims in CLAIMS.values() for claim in claims]
@@ -56,7 +55,7 @@ def verdict(results):
         (["supported", WAITING], "not trained yet"),
         (["supported", LACKING], "supported"),
         ([WAITING, LACKING], "not trained yet"),
-        ([f"not run: {LARGER}"], "not trained yet"),
+        ([f"not run: {COSTLY}"], "not trained yet"),
         ([LACKING], "not testable here"),
     ],
 )
@@ -91,7 +90,7 @@ def test_the_largest_profile_with_the_evidence_speaks(small, large, profile, tmp
 
 
 def test_a_new_page_and_a_new_claim_appear(tmp_path, monkeypatch):
-    rivals = {"B": "supported", "C": "supported", "D": LACKING, "E": f"not run: {LARGER}"}
+    rivals = {"B": "supported", "C": "supported", "D": LACKING, "E": f"not run: {COSTLY}"}
     publish(tmp_path / "small" / "beyond", rivals)
     page = "# Beyond the papers: my idea\n\nOwn data. Seeds 0, 1, 2.\n"
     (tmp_path / "small" / "beyond" / "t.md").write_text(page)

@@ -75,7 +75,7 @@ def _verdict(finding: Finding) -> str:
 def _absent(missing: pd.DataFrame) -> list[str]:
     labels = {
         "waiting": "Not trained yet",
-        "larger": "Left to `open`",
+        "larger": "Left to a GPU",
         "unavailable": "Cannot be run here",
     }
     names = {
@@ -220,7 +220,7 @@ def _progress(results: Path, experiments: Iterable[str]) -> list[str]:
         "Trained",
         "With three seeds",
         "Not trained yet",
-        "Left to `open`",
+        "Left to a GPU",
         "Cannot be run here",
         "Data and scale",
     ]
