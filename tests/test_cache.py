@@ -113,6 +113,17 @@ def test_a_damaged_cache_is_rebuilt(files, tmp_path, pattern):
     assert holds(load(files), files)
 
 
+def test_the_least_recently_used_packs_are_dropped(files, decoded, monkeypatch):
+    monkeypatch.setattr(cache, "KEPT_BYTES", 3 * 16**2)  # one picture
+    first, second = load(files[:1]), load(files[1:2])
+    for data in (first, second):
+        os.utime(data.pixels.filename, (0, 0))
+    load(files[:1])
+    assert holds(load(files[2:]), files[2:]) and holds(second, files[1:2])
+    decoded.clear()
+    assert holds(load(files[:2]), files[:2]) and decoded == [str(files[1])]
+
+
 def test_an_interrupted_build_leaves_nothing(files, tmp_path, monkeypatch):
     def full(descriptor):
         raise OSError(28, "No space left on device")

@@ -136,6 +136,18 @@ def test_a_dead_kernel_fails_promptly_and_leaves_no_table(tmp_path, monkeypatch)
     assert not list(tmp_path.rglob("*.csv"))
 
 
+def test_a_fault_in_the_kernel_arrives_as_a_message(tmp_path, monkeypatch):
+    import nbformat
+
+    source = "from retina_lib.errors import BadImage; raise BadImage('a.png', 'blank', 'black')"
+    notebook = nbformat.read(reproduce.experiments()["clear/table05"], 4)
+    notebook.cells.insert(2, nbformat.v4.new_code_cell(source))
+    nbformat.write(notebook, tmp_path / "bad.ipynb")
+    monkeypatch.setattr(reproduce, "experiments", lambda names: {"a/b": tmp_path / "bad.ipynb"})
+    with pytest.raises(InputError, match=r"^a\.png is blank: black$"):
+        list(reproduce.reproduce(out=str(tmp_path)))
+
+
 def test_missing_data_is_not_run_and_says_where_to_get_it(tmp_path, capsys):
     arguments = [
         "--profile",

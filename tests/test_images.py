@@ -14,8 +14,8 @@ from pydicom.data import get_testdata_file
 
 from retina_lib.data import images
 from retina_lib.data.drawing import fundus
-from retina_lib.data.images import BadImage, find_images, frame_names, read_frames, read_image
-from retina_lib.errors import InputError
+from retina_lib.data.images import find_images, frame_names, read_frames, read_image
+from retina_lib.errors import BadImage, InputError
 
 RGB = np.ascontiguousarray(fundus(0, 64).image[8:56])
 GREY = RGB[..., 0]

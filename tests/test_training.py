@@ -16,7 +16,7 @@ import torch
 
 from retina_lib.data.phantoms import grading_phantoms
 from retina_lib.data.tasks import to_targets
-from retina_lib.errors import InputError
+from retina_lib.errors import Diverged, InputError
 from retina_lib.methods.classifier import Classifier
 from retina_lib.models.zero_shot import write_random_clip
 from retina_lib.training import store as store_module
@@ -25,7 +25,7 @@ from retina_lib.training.devices import place
 from retina_lib.training.records import Record
 from retina_lib.training.step import Stepper
 from retina_lib.training.store import Run, RunStore
-from retina_lib.training.trainer import Diverged, build_method, fit
+from retina_lib.training.trainer import build_method, fit
 
 NARROW = {"architecture": {"depths": [1, 1], "dims": [16, 32]}}
 TINY = {"backbone": "test_resnet", "pretrained": False}

@@ -18,8 +18,8 @@ import numpy as np
 from PIL import Image
 
 from .crop import field_of_view
-from .images import BadImage, decode, frame_names
-from ..errors import InputError
+from .images import decode, frame_names
+from ..errors import BadImage, InputError
 
 # %% ../../nbs/data/prepare.ipynb #f79aabd2
 PREPARATION_REVISION = 2  # raise it whenever reading, cropping or resizing gives other pixels

@@ -13,7 +13,7 @@ from pathlib import Path
 import pandas as pd
 
 from ..data.audit import Report, audit
-from ..data.cache import Unreadable, load_dataset
+from ..data.cache import load_dataset
 from ..data.columns import RESERVED
 from ..data.dataset import Dataset
 from ..data.inference import infer_tasks
@@ -21,7 +21,7 @@ from ..data.prepare import Preparation
 from ..data.sheets import write_csv
 from ..data.sources import read_data
 from ..data.tasks import Task
-from ..errors import InputError
+from ..errors import InputError, Unreadable
 from .card import describe_task
 from .outputs import require_free
 

@@ -16,9 +16,9 @@ import pandas as pd
 
 from ..data.crop import field_of_view, field_thresholds
 from ..data.dataset import Dataset
-from ..data.images import BadImage, decode
+from ..data.images import decode
 from ..data.tasks import UNKNOWN
-from ..errors import InputError, require_known
+from ..errors import BadImage, InputError, require_known
 from ..methods.registry import method_class
 from ..training.config import RunConfig
 from ..training.profiles import profile_config, profile_settings
