@@ -44,6 +44,7 @@ FOLDERS = {  # the headings of the sidebars, in order; any other folder follows 
     "explain": "Explanations",
     "intake": "PDF reports",
     "workflows": "Commands",
+    "explanations": "Parts of `retina explain`",
     "bench": "Timings",
     "nbs": "Foundations",
     "psscreen": "PSScreen V2",
