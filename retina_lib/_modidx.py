@@ -554,6 +554,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                             'retina_lib/evaluation/exhibit.py'),
                                                'retina_lib.evaluation.exhibit._network': ( 'evaluation/exhibit.html#_network',
                                                                                            'retina_lib/evaluation/exhibit.py'),
+                                               'retina_lib.evaluation.exhibit._networks': ( 'evaluation/exhibit.html#_networks',
+                                                                                            'retina_lib/evaluation/exhibit.py'),
                                                'retina_lib.evaluation.exhibit._scales': ( 'evaluation/exhibit.html#_scales',
                                                                                           'retina_lib/evaluation/exhibit.py'),
                                                'retina_lib.evaluation.exhibit._seeds': ( 'evaluation/exhibit.html#_seeds',

@@ -42,12 +42,23 @@ def _data(data: Mapping[str, Any]) -> str:
 
 
 def _network(options: Mapping[str, Any]) -> str:
-    name = options["backbone"] + ("" if options.get("pretrained") else " from scratch")
+    name = options["backbone"]
     return (
         f"{name} (a tiny stand-in)"
         if name.startswith("test_") or options.get("architecture")
         else name
     )
+
+
+def _networks(options: Sequence[Mapping[str, Any]]) -> str:
+    """The networks, and how they start.
+
+    >>> _networks([{"backbone": "a"}, {"backbone": "b", "pretrained": True}, {"backbone": "c"}])
+    'b, and a, c from scratch'
+    """
+    fresh = _listed(_network(own) for own in options if not own.get("pretrained"))
+    pretrained = _listed(_network(own) for own in options if own.get("pretrained"))
+    return ", and ".join(filter(None, [pretrained, fresh and f"{fresh} from scratch"]))
 
 
 def _grouped(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, list[Any]]:
@@ -64,7 +75,7 @@ def _scales(configs: Sequence[Mapping[str, Any]]) -> str:
     ).items():
         least, most = (f"{pick(c['steps'] for c in own):,}" for pick in (min, max))
         steps = least if least == most else f"{least} to {most}"
-        networks = _listed(_network(c["options"]) for c in own)
+        networks = _networks([c["options"] for c in own])
         parts.append(f"{networks} at {size} px, {steps} steps of {batch}")
     return "; ".join(parts)
 

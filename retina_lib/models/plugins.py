@@ -70,7 +70,7 @@ def create_plugin(name: str, pretrained: bool, **kwargs: Any) -> nn.Module:
     try:
         module = _with_our_scan(plugin.module)
     except ImportError as error:
-        raise Unavailable(f"{name} is not installed ({error}). {plugin.remedy}") from error
+        raise Unavailable(f"A plug-in is not installed ({error}). {plugin.remedy}") from error
     if not (hasattr(module, plugin.mark) and hasattr(module, plugin.constructor)):
         raise Unavailable(
             f"The installed {plugin.module} is not the version that has {name}. {plugin.remedy}"
