@@ -47,7 +47,7 @@ PLUGINS = {
 }
 
 # %% ../../nbs/models/plugins.ipynb #5b0fc0d6
-def _scan_fn(*args: Tensor, z: None, return_last_state: None, **kwargs: Any) -> Tensor:
+def _scan_fn(*args: Any, z: None, return_last_state: None, **kwargs: Any) -> Tensor:
     return selective_scan(*args, **kwargs)
 
 

@@ -80,7 +80,7 @@ def _through_papermill(notebook: Path, executed: Path, parameters: dict[str, Any
                 extra_arguments=["--IPKernelApp.log_level=ERROR"],
             )
     except papermill.PapermillExecutionError as error:
-        if error.ename in {kind.__name__ for kind in [InputError, *InputError.__subclasses__()]}:
+        if error.ename in ["InputError", *(kind.__name__ for kind in InputError.__subclasses__())]:
             raise (Unavailable if error.ename == "Unavailable" else InputError)(
                 error.evalue
             ) from None
