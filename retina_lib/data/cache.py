@@ -33,7 +33,7 @@ from retina_lib.data.prepare import (
 )
 from .tasks import Task
 from ..errors import InputError, Unreadable
-from ..files import file_sha256
+from ..files import file_sha256, surplus
 from ..settings import cache_dir
 
 # %% ../../nbs/data/cache.ipynb #d850c94d
@@ -161,13 +161,10 @@ def _write_pack(manifest: Path, preparation: Preparation, stamps: dict[str, str]
 
 # %% ../../nbs/data/cache.ipynb #eebea51f
 def _drop_oldest(newest: Pack) -> None:
-    total, others = 0, set(newest.file.parent.glob("*.pixels")) - {newest.file}
-    for file in sorted(others, key=lambda file: -file.stat().st_mtime_ns):
-        total += file.stat().st_size
-        if total > KEPT_BYTES:
-            with suppress(PermissionError):  # Windows keeps a file that is open
-                file.unlink()
-                file.with_suffix(".json").unlink(missing_ok=True)
+    for file in surplus(set(newest.file.parent.glob("*.pixels")) - {newest.file}, KEPT_BYTES):
+        with suppress(PermissionError):  # Windows keeps a file that is open
+            file.unlink()
+            file.with_suffix(".json").unlink(missing_ok=True)
 
 # %% ../../nbs/data/cache.ipynb #db0f5d3a
 def cache_images(names: Iterable[str], preparation: Preparation) -> tuple[Pack, np.ndarray]:

@@ -20,7 +20,7 @@ from numpy.lib.format import open_memmap
 
 from ..data.dataset import Dataset
 from ..errors import InputError
-from ..files import atomic
+from ..files import atomic, surplus
 from ..methods.base import Method
 from ..settings import cache_dir
 from .bars import progress_bar
@@ -42,13 +42,10 @@ def feature_folder(method: Any, data: Dataset) -> Path:
 
 
 def _make_room(folder: Path) -> None:
-    total = 0
     others = [file for file in folder.parent.glob("*/features.npy") if file.parent != folder]
-    for file in sorted(others, key=lambda file: -file.stat().st_mtime):
-        total += file.stat().st_size
-        if total > KEPT_BYTES:
-            with suppress(Timeout), FileLock(file.parent.with_suffix(".lock"), timeout=0):
-                shutil.rmtree(file.parent)
+    for file in surplus(others, KEPT_BYTES):
+        with suppress(Timeout), FileLock(file.parent.with_suffix(".lock"), timeout=0):
+            shutil.rmtree(file.parent)
 
 
 def _open(folder: Path, shape: tuple[int, ...]) -> np.memmap:
