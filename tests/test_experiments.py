@@ -22,6 +22,7 @@ from retina_lib.evaluation.tables import COLUMNS
 from retina_lib.evaluation.verdicts import JUDGED, judge
 from retina_lib.metrics.scoring import score
 from retina_lib.training import store
+from retina_lib.training.cluster import Cluster
 from retina_lib.training.profiles import profile_config
 from retina_lib.workflows import render, reproduce, transfer
 from retina_lib.workflows.cli import main
@@ -193,6 +194,21 @@ def test_a_cpu_trains_a_costly_row_only_by_name(tmp_path):
     assert statuses == ["synthetic", *["not run: left to a GPU"] * 2]
     Study(out=str(tmp_path), device="cpu", only="S").run(grid)
     assert [name for name, result in study.run(grid).items() if result.seeds] == ["T", "S"]
+
+
+def test_a_cluster_with_gpus_gets_the_costly_rows_from_a_machine_without(tmp_path, monkeypatch):
+    sent = []
+
+    def train(_, store, runs):
+        sent.extend(run.config.options["backbone"] for run in runs)
+        raise InterruptedError
+
+    monkeypatch.setattr(Cluster, "uses_gpus", lambda *_: True)
+    monkeypatch.setattr(Cluster, "train", train)
+    study = Study(out=str(tmp_path), device="cuda", ray="auto")
+    with pytest.raises(InterruptedError):
+        study.run(mamba_rows(study, study.grading_data(), "{}", "classifier"))
+    assert sent == ["medmamba_tiny", "medmamba_small", "medmamba_base"]
 
 
 def test_the_open_benchmark_shows_each_site_only_its_labels(real_data):

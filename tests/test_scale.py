@@ -79,6 +79,8 @@ def test_ray_resumes_the_run_of_a_lost_node(two_nodes, data, tmp_path, capsys):
     (record,) = (tmp_path / "smoke" / "runs").glob("*.json")
     assert json.loads(record.read_text())["config"]["method"] == "clear"
     assert "\nRun 1" not in "\n" + capsys.readouterr().err  # nothing was trained here
+    assert not Cluster(nodes.address).uses_gpus("auto")
+    assert Cluster(nodes.address).uses_gpus("cuda")
     unlabelled = replace(run, data=data.split("test"))
     with pytest.raises(InputError, match=r"^grading-phantoms has no labelled train"):
         Cluster(nodes.address).train(store, [unlabelled])

@@ -6,8 +6,8 @@
 __all__ = ['Cluster']
 
 # %% ../../nbs/training/cluster.ipynb #ba5cf59f
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -42,6 +42,23 @@ def _task(
     torch.set_num_threads(threads)
     store.get([replace(run, data=replace(run.data, pixels=pixels))], sharers)
 
+# %% ../../nbs/training/cluster.ipynb #74c8ea16
+@contextmanager
+def _joined(address: str) -> Iterator[Any]:
+    """The `ray` module, connected. A connection that the caller made stays open."""
+    if not find_spec("ray"):
+        raise InputError("A cluster needs Ray: pip install 'retina_lib[ray]'.")
+    import ray
+
+    try:
+        connection = (
+            nullcontext() if ray.is_initialized() else ray.init(address, logging_level="error")
+        )
+    except (ConnectionError, ValueError) as error:
+        raise InputError(f"No Ray cluster answers at {address}. {error}") from error
+    with connection:
+        yield ray
+
 # %% ../../nbs/training/cluster.ipynb #3896fdde
 @dataclass(frozen=True)
 class Cluster(Checked):
@@ -62,25 +79,18 @@ class Cluster(Checked):
             "num_gpus": gpu * (10_000 // self.runs_per_gpu) / 10_000,
         }
 
+    def uses_gpus(self, device: str) -> bool:
+        """Whether runs on this device get a GPU there. The machine that asks need not have one."""
+        with _joined(self.address) as ray:
+            return self.resources(device, ray.cluster_resources())["num_gpus"] > 0
+
     def train(self, store: RunStore, runs: Sequence[Run]) -> None:
         """Train the runs that the store lacks. A failure is raised once the others have ended."""
         if not (missing := {run.key: run for run in runs if not store.find(run)}):
             return
-        if not find_spec("ray"):
-            raise InputError("A cluster needs Ray: pip install 'retina_lib[ray]'.")
-        import ray
-
         store.work.mkdir(parents=True, exist_ok=True)
-        with ExitStack() as stack:
-            if not ray.is_initialized():
-                try:
-                    stack.enter_context(ray.init(self.address, logging_level="error"))
-                except (ConnectionError, ValueError) as error:
-                    raise InputError(
-                        f"No Ray cluster answers at {self.address}. {error}"
-                    ) from error
-            proof = Path(stack.enter_context(NamedTemporaryFile(dir=store.work)).name)
-            request: dict[str, Any] = self.resources(store.device, ray.cluster_resources())
+        with _joined(self.address) as ray, NamedTemporaryFile(dir=store.work) as proof:
+            request = self.resources(store.device, ray.cluster_resources())
             task, sharers = ray.remote(**request, max_retries=5)(_task), count_sharers(runs)
             arrays = {run.data.pixel_id: run.data.pixels for run in missing.values()}
             sent = {name: ray.put(np.asarray(a)) for name, a in arrays.items()}
@@ -92,7 +102,7 @@ class Cluster(Checked):
                     sent[run.data.pixel_id],
                     sharers[key],
                     self.cpus_per_run,
-                    proof,
+                    Path(proof.name),
                     run.revision,
                 )
                 for key, run in missing.items()

@@ -157,22 +157,30 @@ class _Setting(_Parameters):
 class Study(_Setting):
     """An experiment notebook's parameters, its data, and the runs that it asks for."""
 
+    @property
+    def _cluster(self) -> Cluster | None:
+        shares = settings("ray")
+        per_gpu = shares["runs_per_gpu"].get(self.profile, 1)
+        return Cluster(self.ray, per_gpu, shares["cpus_per_run"]) if self.ray else None
+
+    def _on_gpu(self) -> bool:
+        if self._cluster:
+            return self._cluster.uses_gpus(self.device)
+        return pick_device(self.device).type == "cuda"
+
     def _wanted(self, grid: Mapping[str, object]) -> list[str]:
         """The rows that may be trained."""
         wanted = [self.only] if isinstance(self.only, str) else self.only
         for name in wanted or []:
             require_known(name, grid, "row")
         if wanted is None:
-            quick = pick_device(self.device).type == "cuda"
-            wanted = [name for name, row in grid.items() if quick or not _is_costly(row)]
+            costly = {name for name, row in grid.items() if _is_costly(row)}
+            wanted = [*grid] if costly and self._on_gpu() else [*grid.keys() - costly]
         return [name for name, row in grid.items() if not isinstance(row, str) and name in wanted]
 
     def _train(self, store: RunStore, runs: list[Run]) -> None:
-        if self.ray:
-            shares = settings("ray")
-            Cluster(
-                self.ray, shares["runs_per_gpu"].get(self.profile, 1), shares["cpus_per_run"]
-            ).train(store, runs)
+        if self._cluster:
+            self._cluster.train(store, runs)
         store.get(runs)
 
     def _results(
