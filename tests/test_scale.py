@@ -52,7 +52,16 @@ def two_nodes(tmp_path, monkeypatch):
             nodes.shutdown()
 
 
-def test_ray_resumes_the_run_of_a_lost_node(two_nodes, data, tmp_path, capsys):
+@pytest.fixture
+def one_thread():
+    """As on a node. Another number of threads rounds its sums differently."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
+def test_ray_resumes_the_run_of_a_lost_node(two_nodes, one_thread, data, tmp_path, capsys):
     nodes, worker = two_nodes
     assert nodes.address.startswith("127.0.0.1:")
     store, run = RunStore(tmp_path, "cpu", 0), Run(tiny("multiheads", steps=60), data, 0)
