@@ -153,19 +153,16 @@ class _Setting(_Parameters):
         """A method at this profile's settings for a paper."""
         return profile_config(paper, self.profile, method, data, self.epochs)
 
-# %% ../../nbs/workflows/study.ipynb #cc94f83e
-class Study(_Setting):
-    """An experiment notebook's parameters, its data, and the runs that it asks for."""
-
-    @property
-    def _cluster(self) -> Cluster | None:
+# %% ../../nbs/workflows/study.ipynb #a446576b
+class _Dispatch(_Setting):
+    def _cluster(self, address: str) -> Cluster:
         shares = settings("ray")
         per_gpu = shares["runs_per_gpu"].get(self.profile, 1)
-        return Cluster(self.ray, per_gpu, shares["cpus_per_run"]) if self.ray else None
+        return Cluster(address, per_gpu, shares["cpus_per_run"])
 
     def _on_gpu(self) -> bool:
-        if self._cluster:
-            return self._cluster.uses_gpus(self.device)
+        if self.ray:
+            return self._cluster(self.ray).uses_gpus(self.device)
         return pick_device(self.device).type == "cuda"
 
     def _wanted(self, grid: Mapping[str, object]) -> list[str]:
@@ -179,9 +176,13 @@ class Study(_Setting):
         return [name for name, row in grid.items() if not isinstance(row, str) and name in wanted]
 
     def _train(self, store: RunStore, runs: list[Run]) -> None:
-        if self._cluster:
-            self._cluster.train(store, runs)
+        if self.ray:
+            self._cluster(self.ray).train(store, runs)
         store.get(runs)
+
+# %% ../../nbs/workflows/study.ipynb #cc94f83e
+class Study(_Dispatch):
+    """An experiment notebook's parameters, its data, and the runs that it asks for."""
 
     def _results(
         self,
