@@ -107,3 +107,13 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture
+def set_threads():
+    """Sets PyTorch's number of threads until the test ends."""
+    import torch  # only after TRITON_INTERPRET is set
+
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)

@@ -52,16 +52,8 @@ def two_nodes(tmp_path, monkeypatch):
             nodes.shutdown()
 
 
-@pytest.fixture
-def one_thread():
-    """As on a node. Another number of threads rounds its sums differently."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(before)
-
-
-def test_ray_resumes_the_run_of_a_lost_node(two_nodes, one_thread, data, tmp_path, capsys):
+def test_ray_resumes_the_run_of_a_lost_node(two_nodes, set_threads, data, tmp_path, capsys):
+    set_threads(1)  # as on a node: another number of threads rounds its sums differently
     nodes, worker = two_nodes
     assert nodes.address.startswith("127.0.0.1:")
     store, run = RunStore(tmp_path, "cpu", 0), Run(tiny("multiheads", steps=60), data, 0)

@@ -140,15 +140,12 @@ def test_a_nan_is_not_swallowed(backend, position):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_the_result_repeats_bit_for_bit_with_any_thread_count(device):
-    inputs, threads = draw(1, 100, 200, 16), torch.get_num_threads()
+def test_the_result_repeats_bit_for_bit_with_any_thread_count(device, set_threads):
+    inputs = draw(1, 100, 200, 16)
     first = run(inputs, device, width=10)
-    torch.set_num_threads(1)
-    try:
-        torch.testing.assert_close(run(inputs, device, width=10), first, atol=0, rtol=0)
-        assert torch.get_num_threads() == 1
-    finally:
-        torch.set_num_threads(threads)
+    set_threads(1)
+    torch.testing.assert_close(run(inputs, device, width=10), first, atol=0, rtol=0)
+    assert torch.get_num_threads() == 1
 
 
 @pytest.mark.parametrize("device", DEVICES)
