@@ -12,7 +12,7 @@ from retina_lib.data.tasks import DR_GRADE
 from retina_lib.errors import InputError, Unavailable
 from retina_lib.methods.classifier import Classifier, ClassifierOptions
 from retina_lib.models.backbones import Backbone
-from retina_lib.models.plugins import PLUGINS, Plugin, create_plugin
+from retina_lib.models.plugins import PLUGINS, Plugin, create_plugin, fitted_architecture
 from retina_lib.models.zoo import NETWORKS
 
 
@@ -71,6 +71,19 @@ def test_mambavision_runs_on_our_scan():
     method(torch.rand(2, 3, 64, 64))[:, 0].sum().backward()
     decays = [p.grad for name, p in method.named_parameters() if name.endswith("A_log")]
     assert decays and all(grad.isfinite().all() for grad in decays) and decays[0].any()
+
+
+@pytest.mark.skipif(not find_spec("mambavision"), reason="MambaVision is not installed")
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("side", [32, 64, 75, 224])
+def test_mambavisions_fitted_windows_are_its_whole_maps(side):
+    name, maps, windows = "mamba_vision_T", [], []
+    network = create_plugin(name, False, **fitted_architecture(name, side)).eval()
+    for level in network.levels[2:]:
+        level.register_forward_pre_hook(lambda _, x: maps.append((1, x[0][0, 0].numel())))
+        level.blocks[0].register_forward_pre_hook(lambda _, x: windows.append(x[0].shape[:2]))
+    network(torch.rand(1, 3, side, side))
+    assert len(maps) == 2 and windows == maps
 
 
 def test_a_plugin_gets_our_scan_and_nothing_else_does(tmp_path, monkeypatch):

@@ -18,7 +18,7 @@ import torch
 from ..data.benchmark import Benchmark
 from ..data.dataset import Dataset
 from ..models.backbones import SMALLEST, create_network
-from ..models.plugins import PLUGINS
+from ..models.plugins import PLUGINS, fitted_architecture
 from ..models.zoo import NETWORKS
 from ..training.config import RunConfig
 from ..training.profiles import constant_config, profile_settings
@@ -48,6 +48,8 @@ def named_network(
     listed = profile_settings(paper, study.profile).get("networks")
     backbone = _stand_in(study, paper, NETWORKS[name])
     config = replace(config, image_size=max(config.image_size, SMALLEST.get(backbone, 1)))
+    if architecture := fitted_architecture(backbone, config.image_size):
+        config = config.with_options(architecture=architecture)
     return _training(config.with_options(backbone=backbone), data, listed is None or name in listed)
 
 
