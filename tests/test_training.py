@@ -9,6 +9,7 @@ import time
 from dataclasses import asdict, replace
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -20,6 +21,7 @@ from retina_lib.errors import Diverged, InputError
 from retina_lib.methods.classifier import Classifier
 from retina_lib.models.zero_shot import write_random_clip
 from retina_lib.training import store as store_module
+from retina_lib.training import trainer
 from retina_lib.training.config import RunConfig
 from retina_lib.training.devices import place
 from retina_lib.training.records import Record
@@ -112,6 +114,17 @@ def test_an_interrupted_run_resumes_exactly(data, tmp_path, monkeypatch, method,
     resumed, progress = fit(tiny(method, select="last"), data, 1, device, tmp_path / "run.pt")
     same_weights(whole, resumed)
     assert progress.curves == history.curves
+
+
+@pytest.mark.parametrize(("cost", "expected"), [(0.5, [2, 4, 6, 8, 10, 12]), (4, [2, 10])])
+def test_slow_checkpoints_are_written_less_often(data, tmp_path, monkeypatch, cost, expected):
+    steps, saves, step = [], [], Stepper.__call__
+    clock = SimpleNamespace(monotonic=lambda: 30 * len(steps) + cost * len(saves))
+    monkeypatch.setattr(trainer, "time", clock)
+    monkeypatch.setattr(trainer, "_save", lambda _, progress, __: saves.append(progress.step))
+    monkeypatch.setattr(Stepper, "__call__", lambda *args: steps.append(1) or step(*args))
+    fit(tiny("classifier", steps=12), data, 0, "cpu", tmp_path / "run.pt")
+    assert saves == expected
 
 
 def test_a_killed_process_resumes_exactly(data, tmp_path):

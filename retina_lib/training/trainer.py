@@ -151,6 +151,7 @@ def _validate(progress: Progress, stepper: Stepper, val: Dataset) -> None:
             and row["validation"] > progress.best_score
         ):
             progress.best_step, progress.best_score = progress.step, row["validation"]
+            progress.best_state.clear()  # so that there are never two copies
             progress.best_state = {
                 name: value.clone() for name, value in method.state_dict().items()
             }
@@ -216,6 +217,7 @@ def fit(
     """Train, and return the method with the selected weights.
 
     The run is saved to `checkpoint` every `save_every` seconds, and resumes from it if it exists.
+    If saving takes over a second, the interval grows in proportion.
     `label` names the progress bar, and None hides it. `sharers` counts the runs that would share
     compiled code with this one.
     """
@@ -238,7 +240,7 @@ def fit(
     validations = {
         -(-config.steps * (i + 1) // config.validations) for i in range(config.validations)
     }
-    started, saved = time.monotonic() - progress.seconds, time.monotonic()
+    started, due = time.monotonic() - progress.seconds, time.monotonic() + save_every
     pending: list[tuple[list[str], Tensor]] = []
 
     bar = progress_bar(None if rank else label, progress.step, config.steps)
@@ -265,9 +267,10 @@ def fit(
                         }
                     )
                 progress.seconds = time.monotonic() - started
-                if checkpoint and not rank and time.monotonic() - saved >= save_every:
+                if checkpoint and not rank and (before := time.monotonic()) >= due:
                     _save(checkpoint, progress, stepper)
-                    saved = time.monotonic()
+                    after = time.monotonic()
+                    due = after + save_every * max(1, after - before)
 
     if progress.best_state:
         method.load_state_dict(progress.best_state)
