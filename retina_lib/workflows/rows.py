@@ -183,9 +183,10 @@ def screening_rows(study: Study, benchmark: Benchmark, paper: str = "psscreen") 
     }
 
 # %% ../../nbs/workflows/rows.ipynb #c90eeef1
-def default_row(study: Study, smaller: bool = False) -> Training:
-    """The default recipe on the benchmark. `smaller` is two thirds of its image size."""
-    size = profile_settings("default", study.profile)["image_size"] * (2 if smaller else 3) // 3
+def default_row(study: Study, smaller: bool = False, size: int | None = None) -> Training:
+    """The default recipe on the benchmark: at its image size, two thirds of that, or `size`."""
+    own = profile_settings("default", study.profile)["image_size"]
+    size = size or own * (2 if smaller else 3) // 3
     data = study.benchmark(max(size, 32)).partial()
     changes = {"epochs": study.epochs} if study.epochs else {}
     return configure("default", study.profile, data, changes | {"image_size": size}), data
