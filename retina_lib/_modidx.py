@@ -1354,6 +1354,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                'retina_lib/methods/default.py'),
                                             'retina_lib.methods.default.Default.forward': ( 'methods/default.html#default.forward',
                                                                                             'retina_lib/methods/default.py'),
+                                            'retina_lib.methods.default.Default.groups': ( 'methods/default.html#default.groups',
+                                                                                           'retina_lib/methods/default.py'),
                                             'retina_lib.methods.default.Default.logits': ( 'methods/default.html#default.logits',
                                                                                            'retina_lib/methods/default.py'),
                                             'retina_lib.methods.default.Default.objectives': ( 'methods/default.html#default.objectives',

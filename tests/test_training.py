@@ -215,6 +215,20 @@ def test_a_nan_stops_training_and_keeps_the_last_checkpoint(data, tmp_path, monk
     )
 
 
+WITH_HEADS = {name for name, options in OPTIONS.items() if "backbone" in str(options)}
+
+
+@pytest.mark.parametrize("method", sorted(WITH_HEADS - {"boostlu"}))  # which has its own head_rate
+def test_all_but_the_backbone_takes_the_heads_learning_rate(data, method):
+    config = replace(tiny(method), learning_rate=1e-5, head_learning_rate=1e-2)
+    built = build_method(config, data, 0)
+    parts = Stepper(built, config, torch.device("cpu")).optimisers["model"].param_groups
+    rates = {p: part["peak"] for part in parts for p in part["params"]}
+    backbone = set(built.backbone.parameters())
+    assert {rates.pop(p) for p in backbone & set(rates)} == {1e-5}
+    assert set(rates.values()) == {1e-2}
+
+
 def test_bad_settings_are_named(data):
     with pytest.raises(InputError, match="Did you mean 'kl_scale'"):
         RunConfig("clear", {"kl_scael": 1})

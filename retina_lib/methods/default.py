@@ -18,7 +18,7 @@ from ..data.tasks import UNKNOWN, Task, output_slices
 from ..errors import require_known
 from ..losses.links import Evidential, Ordinal, Softmax
 from ..losses.partial_bce import precise, pseudo_labels
-from .base import Method
+from .base import Group, Method
 from .borrowed import Averaged, GatedHaC, LowFrequencyNoise
 from .options import BackboneOptions
 from ..models.readers import Readers
@@ -122,6 +122,11 @@ class Default(_Encoder):
         )
         self.teacher = None if options.teacher == "none" else Averaged(self.committee)
         self.guessing, self.priors = False, torch.zeros(())
+
+    def groups(self) -> dict[str, Group]:
+        """One group, in which all but the backbone is fresh."""
+        fresh = [p for part in (*self.links, self.committee) for p in part.parameters()]
+        return {"model": Group(super().groups()["model"].parameters, fresh)}
 
     def see_labels(self, targets: Tensor) -> None:
         """Start at each class's share of the known labels."""
