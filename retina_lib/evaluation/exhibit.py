@@ -45,7 +45,7 @@ def _network(options: Mapping[str, Any]) -> str:
     name = options["backbone"]
     return (
         f"{name} (a tiny stand-in)"
-        if name.startswith("test_") or options.get("architecture")
+        if name.startswith("test_") or set(options.get("architecture") or ()) - {"window_size"}
         else name
     )
 
