@@ -1214,6 +1214,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                'retina_lib.losses.partial_bce.pseudo_labels': ( 'losses/partial_bce.html#pseudo_labels',
                                                                                                 'retina_lib/losses/partial_bce.py')},
             'retina_lib.methods.base': { 'retina_lib.methods.base.Group': ('methods/base.html#group', 'retina_lib/methods/base.py'),
+                                         'retina_lib.methods.base.Group.fresh_except': ( 'methods/base.html#group.fresh_except',
+                                                                                         'retina_lib/methods/base.py'),
                                          'retina_lib.methods.base.Method': ('methods/base.html#method', 'retina_lib/methods/base.py'),
                                          'retina_lib.methods.base.Method.__init__': ( 'methods/base.html#method.__init__',
                                                                                       'retina_lib/methods/base.py'),

@@ -28,6 +28,13 @@ class Group:
     fresh: Sequence[nn.Parameter] = ()
     learning_rate: float | None = None
 
+    @classmethod
+    def fresh_except(cls, method: nn.Module, backbone: nn.Module) -> "Group":
+        """All that a method trains, of which all but the backbone's parameters are fresh."""
+        trained = [p for p in method.parameters() if p.requires_grad]
+        old = set(backbone.parameters())
+        return cls(trained, [p for p in trained if p not in old])
+
 # %% ../../nbs/methods/base.ipynb #c2cf5c12
 class Method(nn.Module):
     """A network and its objectives.

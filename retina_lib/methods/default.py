@@ -125,8 +125,7 @@ class Default(_Encoder):
 
     def groups(self) -> dict[str, Group]:
         """One group, in which all but the backbone is fresh."""
-        fresh = [p for part in (*self.links, self.committee) for p in part.parameters()]
-        return {"model": Group(super().groups()["model"].parameters, fresh)}
+        return {"model": Group.fresh_except(self, self.backbone)}
 
     def see_labels(self, targets: Tensor) -> None:
         """Start at each class's share of the known labels."""

@@ -52,9 +52,7 @@ class Semantic(Teacher):
 
     def groups(self) -> dict[str, Group]:
         """One group, in which all but the backbone is fresh."""
-        trained = [p for p in self.parameters() if p.requires_grad]
-        old = set(self.backbone.parameters())
-        return {"model": Group(trained, [p for p in trained if p not in old])}
+        return {"model": Group.fresh_except(self, self.backbone)}
 
     def begin_step(self, progress: float) -> str:
         """Set the ramp, and name the phase."""
