@@ -294,6 +294,7 @@ def test_every_recipe(retina, small, tmp_path, recipe):
     "words, message",
     [
         ("--set epocs=1", "Did you mean 'epochs'"),
+        ("--recipe clear --set head_learning_rate=0.1", "clear does not use head_learning_rate"),
         ("--set epochs=1 --steps 3", "either steps or epochs"),
         ("--set learning_rate=fast", "must be float"),
         ("--set crop=maybe", "true or false"),

@@ -19,6 +19,7 @@ from ..data.dataset import Dataset
 from ..data.images import decode
 from ..data.tasks import UNKNOWN
 from ..errors import BadImage, InputError, require_known
+from ..methods.base import Method
 from ..methods.registry import method_class
 from ..training.config import RunConfig
 from ..training.profiles import profile_config, profile_settings
@@ -69,6 +70,10 @@ def _changed(config: RunConfig, changes: Mapping[str, Any]) -> RunConfig:
             key.removeprefix("option."),
             options if key.startswith("option.") else own | options | {"epochs", "crop"},
             f"{config.method} setting",
+        )
+    if changes.get("head_learning_rate") and method_class(config.method).groups is Method.groups:
+        raise InputError(
+            f"{config.method} does not use head_learning_rate. Leave it out, or set learning_rate."
         )
     config = config.with_options(
         **{k.removeprefix("option."): v for k, v in changes.items() if k not in own}
