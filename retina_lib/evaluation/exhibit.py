@@ -45,7 +45,7 @@ def _network(options: Mapping[str, Any]) -> str:
     name = options["backbone"]
     return (
         f"{name} (a tiny stand-in)"
-        if name.startswith("test_") or set(options.get("architecture") or ()) - {"window_size"}
+        if name.startswith("test_") or "depths" in (options.get("architecture") or ())
         else name
     )
 
